@@ -1,0 +1,3 @@
+"""Hamilton-Jacobi layers and stable residual networks."""
+
+__all__: list[str] = []
