@@ -1,5 +1,8 @@
 """Hamilton-Jacobi layers, stable ResNets and Hessian-free Newton training for PyTorch."""
 
+from hjtorch import functional, nn
+from hjtorch._ops.choice import backend_for
+
 __version__ = "0.1.0"
 
-__all__: list[str] = []
+__all__ = ["backend_for", "functional", "nn"]

@@ -1,3 +1,5 @@
 """Hamilton-Jacobi layers and stable residual networks."""
 
-__all__: list[str] = []
+from hjtorch.nn._affine import LogSumExpHJ, MaxPlusHJ, ViscousHJ
+
+__all__ = ["LogSumExpHJ", "MaxPlusHJ", "ViscousHJ"]

@@ -1,0 +1,1 @@
+"""The reductions behind the layers: backends, operators and derivative rules."""

@@ -1,0 +1,228 @@
+"""Checks on the users' arguments, and their translation to and from the layout of `backend.py`."""
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from hjtorch._ops import quantities
+from hjtorch._ops.choice import backend_for, load
+from hjtorch._ops.layout import accumulator
+from hjtorch._ops.rule import DISPATCHER, NOBODY, audience
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_TINY = {dtype: torch.finfo(accumulator(dtype)).tiny for dtype in _FLOATS}
+
+
+def value(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any) -> Tensor:
+    """A layer's value. Small calls that nobody has to see go straight to C++, which checks them itself."""
+    if (
+        not is_compiling()
+        and type(x) is Tensor
+        and x.is_cpu
+        and audience((x, p, gamma, t, theta, eps)) == NOBODY
+        and not torch._C._is_tracing()
+        and backend_for(x) == "cpp"
+    ):
+        result = load("cpp").direct(x, p, gamma, t, theta, eps)
+        if result is not None:
+            return result
+    return evaluate("value", x, p, gamma, t, theta, eps)[0]
+
+
+def evaluate(
+    quantity: str, x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any
+) -> list[Tensor]:
+    """One of `quantities`, for arguments as `hjtorch.functional` takes them. `eps` is None for max-plus."""
+    check_neurons(p, gamma, theta)
+    _check_tensor("x", x)
+    if x.ndim == 0 or x.shape[-1] != p.shape[-1]:
+        raise ValueError(
+            f"x must have shape [..., {p.shape[-1]}] to match p, but has shape {list(x.shape)}. "
+            "Put the coordinates last; in one dimension pass x[..., None]."
+        )
+    dtype, device = x.dtype, x.device
+    timed = isinstance(t, Tensor)
+    if timed and t.ndim == 0:
+        t = _scalar("t", t, x)
+    for a in p, gamma, theta, t if timed else None:
+        if a is not None and (a.dtype is not dtype or a.device != device):
+            x, p, gamma, t, theta = _reconcile(x, p, gamma, t, theta)
+            break
+
+    *heads, neurons, dim = p.shape
+    count = heads[0] if heads else 1
+    leading = x.shape[:-1]
+    multi_time = theta is not None and theta.ndim == p.ndim
+    if t is not None or theta is not None:
+        leading, t, theta, gamma = _place_time(x, t, theta, gamma, multi_time, quantity != "time_derivative")
+        if t is not None:
+            theta = theta.reshape(1, count, neurons, t.shape[-1])
+        if timed and len(leading) and leading != x.shape[:-1]:
+            x = x.expand(*leading, dim)
+    if isinstance(eps, Tensor):
+        eps = _scalar("eps", eps, x).view(1)
+        if (
+            not is_compiling()
+            and eps.is_cpu
+            and audience((eps,)) != DISPATCHER
+            and not torch._C._is_tracing()
+        ):
+            check_eps(eps.item())
+    elif eps is not None:
+        eps = max(check_eps(eps), _TINY[x.dtype])
+
+    tensors = x.reshape(1, -1, dim), t, p.view(1, count, neurons, dim), theta, gamma.view(1, count, neurons)
+    if is_dynamo_compiling():
+        from hjtorch._ops import compiled
+
+        if isinstance(eps, float):  # As a factor, it can change without a new compilation.
+            eps = x.new_ones(1, dtype=accumulator(x.dtype)) * eps
+        results = compiled.evaluate(quantity, *tensors, eps)
+    else:
+        results = quantities.evaluate(quantity, *tensors, eps)
+    shape = (*leading, *heads)
+    if quantity == "momentum" or (quantity == "time_derivative" and multi_time):
+        shape = (*shape, results[0].shape[-1])
+    return [result.reshape(shape) for result in results]
+
+
+def check_neurons(p: Tensor, gamma: Tensor, theta: Tensor | None) -> None:
+    """Raise unless the parameters' shapes describe one set of neurons."""
+    _check_tensor("p", p)
+    _check_tensor("gamma", gamma)
+    shape = p.shape
+    if not 2 <= len(shape) <= 3 or 0 in shape:
+        raise ValueError(
+            f"p must have shape [neurons, dim] or [heads, neurons, dim], each at least 1, but has shape "
+            f"{list(shape)}. In one dimension pass p[:, None]; for more batch axes use torch.vmap."
+        )
+    neurons = shape[:-1]
+    if gamma.shape != neurons:
+        raise ValueError(
+            f"gamma must have shape {list(neurons)}, one entry for each row of p, but has shape "
+            f"{list(gamma.shape)}. Reshape or expand it."
+        )
+    if theta is not None:
+        _check_tensor("theta", theta)
+        if theta.shape != neurons and (theta.shape[:-1] != neurons or theta.shape[-1] == 0):
+            raise ValueError(
+                f"theta must have shape {list(neurons)}, one entry for each row of p, or one more axis for "
+                f"several times, but has shape {list(theta.shape)}. Reshape or expand it."
+            )
+
+
+def check_eps(eps: Any) -> float:
+    if type(eps) is not float and not isinstance(eps, Real):
+        raise TypeError(f"eps must be a number or a tensor with one element, but is {eps!r}. Try eps=0.1.")
+    if not 0 < eps < math.inf:  # type: ignore[operator]
+        raise ValueError(f"eps must be positive and finite, but is {eps}. For eps = 0 use max-plus.")
+    return float(eps)
+
+
+def _check_tensor(name: str, a: Any) -> None:
+    if not isinstance(a, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(a).__name__}. Use torch.as_tensor({name}).")
+    if a.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be float32, float64, bfloat16 or float16, but is {a.dtype}. Use {name}.float()."
+        )
+
+
+def _scalar(name: str, a: Tensor, x: Tensor) -> Tensor:
+    """A tensor that stands for a number: as in torch, its dtype is free and it may be on the CPU."""
+    if a.numel() != 1 or a.is_complex():
+        raise ValueError(
+            f"{name} must be one real number, but is {a.dtype} of shape {list(a.shape)}. "
+            "For several values use torch.vmap."
+        )
+    if not a.is_cpu:
+        _check_device(name, a, x)
+    return a.to(x.device, accumulator(x.dtype), non_blocking=True)
+
+
+def _check_device(name: str, a: Tensor, x: Tensor) -> None:
+    if a.device != x.device:
+        raise ValueError(
+            f"{name} must be on the device of x, {x.device}, but is on {a.device}. Move one with .to(device)."
+        )
+
+
+def _reconcile(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any) -> tuple[Any, ...]:
+    """Promote mixed dtypes under autocast, and refuse them otherwise, save float32 biases for a 16-bit x."""
+    autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+    widest = x.dtype
+    for name, a in ("p", p), ("gamma", gamma), ("theta", theta), ("t", t):
+        if isinstance(a, Tensor):
+            _check_tensor(name, a)
+            _check_device(name, a, x)
+            if a.dtype is x.dtype or (name != "p" and a.dtype is accumulator(x.dtype)):
+                continue
+            if not autocast:
+                raise TypeError(
+                    f"{name} must have the dtype of x, {x.dtype}, but has {a.dtype}. Convert one with .to(dtype)."
+                )
+            widest = torch.promote_types(widest, a.dtype)
+    if widest is x.dtype and p.dtype is widest and not autocast:
+        return x, p, gamma, t, theta
+    kept = accumulator(widest)
+    rest = [a.to(widest) if isinstance(a, Tensor) and a.dtype is not kept else a for a in (gamma, t, theta)]
+    return x.to(widest), p.to(widest), *rest
+
+
+def _place_time(
+    x: Tensor, t: Any, theta: Any, gamma: Tensor, multi_time: bool, fold: bool
+) -> tuple[Any, ...]:
+    """The leading shape of the result, then t [1, B, N], theta and gamma; a single t is folded into gamma."""
+    if t is None or theta is None:
+        given, missing = ("theta", "t") if t is None else ("t", "theta")
+        raise ValueError(
+            f"{given} was given without {missing}. Pass both, or neither for a layer with no time."
+        )
+    leading, wide = x.shape[:-1], accumulator(x.dtype)
+    times = theta.shape[-1] if multi_time else 1
+    if not isinstance(t, Tensor):
+        if type(t) is not float and not isinstance(t, Real | torch.SymFloat | torch.SymInt):
+            raise TypeError(
+                f"t must be a number or a tensor, but is a {type(t).__name__}. Use torch.as_tensor(t)."
+            )
+        if fold:
+            rate = theta.sum(-1, dtype=wide) if multi_time else theta
+            bias = gamma if gamma.dtype is wide else gamma.to(wide)
+            return (
+                leading,
+                None,
+                None,
+                bias + t * rate.to(wide) if is_compiling() else bias.add(rate, alpha=float(t)),
+            )
+        t = x.new_ones((), dtype=wide) * t
+    if not multi_time or t.ndim == 0:
+        t = t[..., None]
+    elif t.shape[-1] != times:
+        raise ValueError(
+            f"t must end in an axis of length {times}, as theta does, but has shape {list(t.shape)}. "
+            "Stack the times along the last axis."
+        )
+    shape = t.shape[:-1]
+    if len(shape) != len(leading) or shape != leading:
+        leading = _broadcast(leading, shape)
+    # Under vmap a single t may be one of many, and folding them all would store a bias for each.
+    if fold and not is_compiling() and t.numel() == t.shape[-1] and not _are_functorch_transforms_active():
+        terms = theta.to(wide) * t.reshape(-1)
+        return leading, None, None, gamma + (terms.sum(-1) if multi_time else terms)
+    return leading, t.expand(*leading, times).reshape(1, -1, times), theta, gamma
+
+
+def _broadcast(leading: Any, shape: Any) -> tuple[int, ...]:
+    rank = max(len(leading), len(shape))
+    pairs = list(zip(*((1,) * (rank - len(s)) + tuple(s) for s in (leading, shape)), strict=True))
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+        raise ValueError(
+            f"t must broadcast with the leading shape of x, {list(leading)}, but has leading shape "
+            f"{list(shape)}. Pass one time, or one for each point."
+        )
+    return tuple(b if a == 1 else a for a, b in pairs)

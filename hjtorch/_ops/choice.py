@@ -1,0 +1,62 @@
+"""Which backend serves a tensor."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
+
+_MODULES = {"triton": "cuda", "cpp": "cpp", "torch": "reference"}
+forced: str | None = None
+
+
+def backend_for(x: Tensor) -> str:
+    """The backend that a layer uses for the points `x`: "triton", "cpp" or "torch".
+
+    >>> import torch, hjtorch
+    >>> hjtorch.backend_for(torch.empty(8, 2, device="meta"))
+    'torch'
+    """
+    if forced:
+        return forced
+    if x.is_cuda:
+        return _on_cuda()
+    return _on_cpu() if x.is_cpu else "torch"
+
+
+@cache
+def load(name: str) -> Any:
+    """The module that implements `Backend` under this name."""
+    return import_module(f"hjtorch._ops.{_MODULES[name]}")
+
+
+@contextmanager
+def using(name: str) -> Iterator[None]:
+    """Send every tensor, in every thread, to one backend."""
+    global forced
+    before, forced = forced, name
+    try:
+        yield
+    finally:
+        forced = before
+
+
+@cache
+def _on_cuda() -> str:
+    return "triton" if find_spec("triton") else "torch"
+
+
+@cache
+def _on_cpu() -> str:
+    if find_spec("hjtorch._ops.cpp") and load("cpp").available():
+        return "cpp"
+    warnings.warn(
+        "hjtorch was installed without its C++ kernels, so on the CPU it runs on plain torch, which is "
+        "slower. To build them, install a C++ compiler and reinstall hjtorch.",
+        stacklevel=1,
+    )
+    return "torch"

@@ -1,0 +1,124 @@
+"""Any derivative of a formula in `dense.py`, computed chunk by chunk, so that no order stores the scores.
+
+A derivative of such a sweep is the sweep of the formula's derivative, so one Function serves every order. Its
+spec is a string, which a compiled graph can hold: the formula and the outputs wanted, then one step for each
+derivative taken. In "curvature 1010100/reverse 1000000000000" the last flags are the inputs to differentiate.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hjtorch._ops import dense
+from hjtorch._ops.layout import INPUTS, narrow, select, spread, sweep, template
+from hjtorch._ops.rule import DISPATCHER, Rule, audience, define, forward_rule, save, saved
+
+
+class _Program(NamedTuple):
+    function: Callable[..., Sequence[Tensor]]
+    inputs: str
+    outputs: str
+
+
+def step(name: str, flags: Sequence[bool]) -> str:
+    return f"{name} {''.join('01'[flag] for flag in flags)}"
+
+
+@cache
+def _program(spec: str) -> _Program:
+    earlier, _, last = spec.rpartition("/")
+    name, digits = last.split()
+    flags = [digit == "1" for digit in digits]
+    if name == "laplacian":
+        return _Program(partial(dense.laplacian, flags), INPUTS, "v")
+    if name == "curvature":
+        return _Program(partial(dense.curvature, flags), f"{INPUTS}v{INPUTS}", select(f"{INPUTS}v", flags))
+    function, inputs, outputs = _program(earlier)
+    if name == "reverse":
+        return _Program(partial(_reverse, function, flags), inputs + outputs, select(inputs, flags))
+    return _Program(partial(_forward, function, flags), inputs + select(inputs, flags), outputs)
+
+
+def _record(function: Callable, flags: Sequence[bool], tensors: Sequence[Any]) -> tuple[Any, list[Tensor]]:
+    """The function's outputs, and its flagged inputs as nodes of their own in the graph."""
+    inputs = [
+        (a.view_as(a) if a.requires_grad else a.detach().requires_grad_()) if flag else a
+        for a, flag in zip(tensors, flags, strict=False)
+    ]
+    return function(*inputs), list(compress(inputs, flags))
+
+
+def _pull(outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Any], again: bool) -> Any:
+    pairs = [(out, g) for out, g in zip(outputs, grads, strict=True) if g is not None and out.requires_grad]
+    if not pairs:
+        return [torch.zeros_like(a) for a in inputs]
+    used, grads = zip(*pairs, strict=True)
+    return torch.autograd.grad(used, inputs, grads, create_graph=again, materialize_grads=True)
+
+
+def _reverse(function: Callable, flags: Sequence[bool], *tensors: Any) -> Sequence[Tensor]:
+    again = torch.is_grad_enabled()
+    with torch.inference_mode(False):  # Beneath an operator, enable_grad alone would not record.
+        return _pull(*_record(function, flags, tensors), tensors[len(flags) :], again)
+
+
+def _forward(function: Callable, flags: Sequence[bool], *tensors: Any) -> Sequence[Tensor]:
+    """The transpose of the reverse derivative. Forward mode itself cannot be nested inside a user's."""
+    again = torch.is_grad_enabled()
+    with torch.inference_mode(False):
+        outputs, inputs = _record(function, flags, tensors)
+        probes = [torch.zeros_like(out, requires_grad=True) for out in outputs]
+        return _pull(_pull(outputs, inputs, probes, True), probes, tensors[len(flags) :], again)
+
+
+def _shapes(spec: str, tensors: Sequence[Any]) -> list[Tensor]:
+    templates = (template(kind, tensors) for kind in _program(spec).outputs)
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in templates]
+
+
+def _kernel(spec: str, tensors: Sequence[Any]) -> list[Tensor]:
+    if tensors[0].numel() == 0 or tensors[0].is_meta:
+        return [result.zero_() for result in _shapes(spec, tensors)]
+    program = _program(spec)
+    with torch.no_grad():
+        results = sweep(*program, [None if a is None else a.detach() for a in tensors])
+    return narrow(results, program.outputs, tensors)
+
+
+_operator = define("chunked(str spec, Tensor?[] tensors) -> Tensor[]", _kernel, _shapes)
+
+
+class Chunked(Rule):
+    @staticmethod
+    def kinds(spec: str) -> tuple[str, str]:
+        return _program(spec)[1:]
+
+    @staticmethod
+    def compute(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(_kernel(spec, tensors))
+
+    @staticmethod
+    def forward(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
+        return (
+            _operator(spec, tensors) if audience(tensors) == DISPATCHER else Chunked.compute(spec, *tensors)
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        save(ctx, inputs[0], inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple:
+        needs = ctx.needs_input_grad[1:]
+        results = Chunked.call(f"{ctx.spec}/{step('reverse', needs)}", *saved(ctx), *grads)
+        return None, *spread(results, needs)
+
+    @staticmethod
+    @forward_rule
+    def jvp(spec: str, tensors: Sequence[Any], tangents: Sequence[Any]) -> tuple[Tensor, ...]:
+        given = [tangent is not None for tangent in tangents]
+        return Chunked.call(f"{spec}/{step('forward', given)}", *tensors, *compress(tangents, given))

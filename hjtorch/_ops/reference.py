@@ -1,0 +1,105 @@
+"""The backend for any device: plain torch on chunks of points."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hjtorch._ops import dense
+from hjtorch._ops.backend import Gradients
+from hjtorch._ops.layout import CPU_CHUNK, INPUTS, accumulator, narrow, select, spread, sweep
+
+
+def eps_per_cloud(eps: float | Tensor, x: Tensor) -> Tensor:
+    return eps if isinstance(eps, Tensor) else x.new_full(x.shape[:1], eps, dtype=accumulator(x.dtype))
+
+
+def max_plus(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor) -> tuple[Tensor, Tensor]:
+    value, index = sweep(lambda *chunk: dense.scores(*chunk).max(-1), "xtphg", "vv", (x, t, p, theta, gamma))
+    twins = _first_twins([part for part in (p, theta, gamma[..., None]) if part is not None])
+    return value.to(x.dtype), twins.mT.gather(1, index)
+
+
+def max_plus_backward(
+    grad: Tensor,
+    index: Tensor,
+    x: Tensor,
+    t: Any,
+    p: Tensor,
+    theta: Any,
+    gamma: Tensor,
+    needs: Sequence[bool],
+) -> Gradients:
+    wide = accumulator(x.dtype)
+    grad = grad.to(wide)[..., None]
+
+    def gather(parameter: Tensor) -> Tensor:
+        return (grad * dense.of_winners(parameter, index)).sum(2)
+
+    def scatter(terms: Tensor) -> Tensor:
+        sums = terms.new_zeros(*gamma.shape, terms.shape[-1])
+        terms = terms.transpose(1, 2)
+        return sums.scatter_add_(2, index.mT[..., None].expand_as(terms), terms)
+
+    rules = (
+        lambda: gather(p).to(x.dtype),
+        lambda: -gather(theta).to(t.dtype),
+        lambda: scatter(grad * x[:, :, None]).to(p.dtype),
+        lambda: scatter(-grad * t[:, :, None]).to(theta.dtype),
+        lambda: scatter(-grad).squeeze(-1).to(gamma.dtype),
+    )
+    return tuple(rule().contiguous() if need else None for rule, need in zip(rules, needs, strict=True))
+
+
+def log_sum_exp(
+    x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: float | Tensor
+) -> tuple[Tensor, Tensor]:
+    def reduce(*chunk: Any) -> tuple[Tensor, Tensor]:
+        z, top = dense.exponents(dense.scores(*chunk[:5]), chunk[5])
+        mass = z.exp_().sum(-1, keepdim=True)
+        return (top + chunk[5][:, None, None, None] * mass.log())[..., 0], torch.cat([top, mass], -1)
+
+    value, state = sweep(reduce, INPUTS, "vv", (x, t, p, theta, gamma, eps_per_cloud(eps, x)))
+    return value.to(x.dtype), state
+
+
+def log_sum_exp_backward(
+    grad: Tensor,
+    state: Tensor,
+    x: Tensor,
+    t: Any,
+    p: Tensor,
+    theta: Any,
+    gamma: Tensor,
+    eps: float | Tensor,
+    needs: Sequence[bool],
+) -> Gradients:
+    # The state goes unused: a matrix product need not round as it did in the forward pass.
+    tensors, kinds = (x, t, p, theta, gamma, eps_per_cloud(eps, x), grad), select(INPUTS, needs)
+    results = sweep(partial(dense.gradient, needs), INPUTS + "v", kinds, tensors)
+    return spread(narrow(results, kinds, tensors), needs)
+
+
+def _first_twins(parts: list[Tensor]) -> Tensor:
+    """For each neuron [C, H, m], the lowest index of a neuron with the same parameters.
+
+    A matrix product rounds identical rows differently, so any of them may win. A 64-bit hash finds them
+    without reading a value back from the device.
+    """
+    if all(part.stride(0) == 0 for part in parts) and len(parts[0]) > 1:
+        return _first_twins([part[:1] for part in parts]).expand(parts[0].shape[:3])
+    key = parts[0].new_zeros(parts[0].shape[:3], dtype=torch.int64)
+    column = 1
+    for part in parts:
+        for block in part.split(max(1, CPU_CHUNK // key.numel()), -1):
+            bits = (block.double() if block.dtype is torch.float64 else block.float()) + 0.0  # -0.0 is 0.0
+            words = bits.view(torch.int64 if bits.dtype is torch.float64 else torch.int32).long()
+            words += torch.arange(column, column + block.shape[-1], device=key.device) * 0x2545F4914F6CDD1D
+            for _ in range(2):
+                words.bitwise_xor_(words >> 31).mul_(0x5851F42D4C957F2D)
+            key += words.sum(-1)
+            column += block.shape[-1]
+    ordered, order = key.sort(stable=True)
+    return order.gather(-1, torch.searchsorted(ordered, key))

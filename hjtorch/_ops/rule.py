@@ -1,0 +1,147 @@
+"""What the autograd Functions share: when torch's dispatcher can be skipped, and the rule for `vmap`."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _has_storage, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import forward_ad
+
+from hjtorch._ops.layout import PER_POINT
+
+LIBRARY = torch.library.Library("hjtorch", "DEF")
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+# Who has to see a call: nobody, reverse-mode autograd alone, or the dispatcher and whatever is behind it.
+NOBODY, AUTOGRAD, DISPATCHER = range(3)
+
+
+def audience(arguments: Sequence[Any]) -> int:
+    """Who has to see a call on these arguments. Unless it is the dispatcher, a kernel can read them."""
+    if _are_functorch_transforms_active() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+        return DISPATCHER
+    recording, found = torch.is_grad_enabled(), NOBODY
+    for a in arguments:
+        if type(a) in _ORDINARY:
+            if a.is_neg() or not _has_storage(a):
+                return DISPATCHER
+            if recording and a.requires_grad:
+                found = AUTOGRAD
+        elif a is not None and type(a) is not float and isinstance(a, Tensor):
+            return DISPATCHER
+    return found
+
+
+class Rule(torch.autograd.Function):
+    """An operator with its derivatives. Its arguments are a `spec` that is no tensor, then the tensors."""
+
+    @staticmethod
+    def kinds(spec: Any) -> tuple[str, str]:
+        """The kinds of the tensors and of the results, as in `layout.py`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def compute(spec: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        """The results, from ordinary tensors."""
+        raise NotImplementedError
+
+    @classmethod
+    def call(cls, spec: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        """The results, by the shortest way that serves whoever has to see the call."""
+        seen_by = audience(tensors)
+        if seen_by == NOBODY:
+            return cls.compute(spec, *tensors)
+        if seen_by == AUTOGRAD:
+            # Function.apply spends 20 microseconds on binding default arguments before it gets here.
+            return super(torch.autograd.Function, cls).apply(spec, *tensors)  # type: ignore[misc]
+        if any(isinstance(a, Tensor) and is_legacy_batchedtensor(a) for a in tensors):
+            return cls._batched_gradients(spec, tensors)
+        return cls.apply(spec, *tensors)
+
+    @classmethod
+    def vmap(cls, info: Any, dims: Sequence[Any], spec: Any, *tensors: Any) -> tuple[tuple[Tensor, ...], int]:  # type: ignore[override]
+        return cls._batch(info.batch_size, dims[1:], spec, tensors), 0
+
+    @classmethod
+    def _batch(cls, size: int, dims: Sequence[Any], spec: Any, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+        """One call for a whole batch: as more points if they all meet the same neurons, or as more clouds."""
+        inputs, outputs = cls.kinds(spec)
+        varying = outputs + "".join(kind for kind, dim in zip(inputs, dims, strict=True) if dim is not None)
+        axis = int(all(kind in PER_POINT for kind in varying))
+        merged, length = [], 0
+        for kind, dim, a in zip(inputs, dims, tensors, strict=True):
+            if isinstance(a, Tensor) and (axis == 0 or kind in PER_POINT):
+                a = (a.expand(size, *a.shape) if dim is None else a.movedim(dim, 0)).movedim(0, axis)
+                length = a.shape[axis + 1]
+                a = a.flatten(axis, axis + 1)
+            merged.append(a)
+        return tuple(r.unflatten(axis, (size, length)).movedim(axis, 0) for r in cls.call(spec, *merged))
+
+    @classmethod
+    def _batched_gradients(cls, spec: Any, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+        """`is_grads_batched` and `vectorize=True` use an older vmap, which never calls a Function's rule."""
+        dims = [0 if isinstance(a, Tensor) and is_legacy_batchedtensor(a) else None for a in tensors]
+        sample = tensors[dims.index(0)]
+        level = next(
+            k for k in range(64) if not is_legacy_batchedtensor(torch._remove_batch_dim(sample, k, 1, 0))
+        )
+        size = len(torch._remove_batch_dim(sample, level, 1, 0))
+        tensors = [
+            a if dim is None else torch._remove_batch_dim(a, level, size, 0)
+            for a, dim in zip(tensors, dims, strict=True)
+        ]
+        return tuple(torch._add_batch_dim(r, 0, level) for r in cls._batch(size, dims, spec, tensors))
+
+
+def define(
+    schema: str, kernel: Callable, shapes: Callable, differentiable: Callable | None = None
+) -> Callable:
+    """Register `hjtorch::<schema>`, and return a function that calls it beneath autograd."""
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    # register_fake would search the call stack for its source line, which is slow at import.
+    LIBRARY.impl(name, shapes, "Meta")
+    if differentiable:
+        LIBRARY.impl(name, differentiable, "Autograd")
+    operator = getattr(torch.ops.hjtorch, name).default
+
+    def beneath_autograd(*arguments: Any) -> tuple[Tensor, ...]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(operator(*arguments))
+
+    return beneath_autograd
+
+
+def save(ctx: Any, spec: Any, arguments: Sequence[Any]) -> None:
+    """Keep the spec and the arguments, which are tensors, None or a float, for `saved`."""
+    ctx.set_materialize_grads(False)
+    ctx.spec, ctx.numbers = spec, {k: a for k, a in enumerate(arguments) if type(a) is float}
+    if ctx.numbers:
+        arguments = [None if type(a) is float else a for a in arguments]
+    ctx.save_for_backward(*arguments)
+    ctx.save_for_forward(*arguments)
+
+
+def saved(ctx: Any) -> list[Any]:
+    arguments = list(ctx.saved_tensors)
+    for k, number in ctx.numbers.items():
+        arguments[k] = number
+    return arguments
+
+
+def forward_rule(rule: Callable) -> Callable:
+    """Turn `rule(spec, arguments, tangents)` into a `jvp` that forward mode can differentiate again.
+
+    torch runs a `jvp` with forward mode off, which would silently drop the tangents of outer levels.
+    """
+
+    @wraps(rule)
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [forward_ad.unpack_dual(a).primal if isinstance(a, Tensor) else a for a in saved(ctx)]
+            return rule(ctx.spec, primals, tangents)
+
+    return jvp

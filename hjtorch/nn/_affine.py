@@ -1,0 +1,257 @@
+"""Layers that take the maximum, or its smoothed form, of functions that are affine in space and time."""
+
+import math
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from hjtorch._ops import arguments
+from hjtorch._ops.layout import accumulator
+
+
+class _AffineHJ(nn.Module):
+    """What the layers share: p [(heads,) neurons, dim], gamma [(heads,) neurons] and theta."""
+
+    p: nn.Parameter
+    gamma: nn.Parameter
+    theta: Tensor
+
+    def __init__(
+        self, dim: int, neurons: int, heads: int | None, times: int | None, free_theta: bool, **factory: Any
+    ) -> None:
+        super().__init__()
+        for name, size in ("dim", dim), ("neurons", neurons), ("heads", heads), ("times", times):
+            optional = name in ("heads", "times")
+            if not (isinstance(size, Integral) and size >= 1) and not (optional and size is None):
+                remedy = f"Leave it out for no {name} axis." if optional else "Pass a whole number."
+                raise ValueError(f"{name} must be an integer of at least 1, but is {size!r}. {remedy}")
+        self.dim, self.neurons, self.heads, self.times = dim, neurons, heads, times
+        shape = (neurons,) if heads is None else (heads, neurons)
+        self.p = nn.Parameter(torch.empty(*shape, dim, **factory))
+        if free_theta:
+            self.theta = nn.Parameter(torch.empty(shape if times is None else (*shape, times), **factory))
+        self.gamma = nn.Parameter(torch.empty(shape, **factory))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw p with rows of about unit length, and place the neurons so that each wins somewhere.
+
+        With gamma_i = c |p_i|^2 / 2, neuron i wins the points nearest to c p_i. In few dimensions these sites
+        are spread like standard normal inputs; in many, directions alone keep the neurons apart. The offset
+        makes the output's mean about 0 on such inputs.
+        """
+        self.p.normal_(std=self.dim**-0.5)
+        self.gamma.copy_(self.p.square().sum(-1) * (math.sqrt(self.dim) / 2))
+        if isinstance(self.theta, nn.Parameter):
+            self.theta.normal_(std=0.1)
+
+    def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The value at x [..., dim] and time t: [...], or [..., heads]."""
+        p, gamma, theta, eps = self._operands()
+        return arguments.value(x, p, gamma, t, theta, eps)
+
+    def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The gradient in x, [..., (heads,) dim]: the winner's p, or the p averaged with softmax weights."""
+        return self._evaluate("momentum", x, t)
+
+    def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The derivative in t, [..., (heads,) (times)]: as `momentum`, with -theta for p."""
+        return self._evaluate("time_derivative", x, t)
+
+    def extra_repr(self) -> str:
+        sizes = {"dim": self.dim, "neurons": self.neurons, "heads": self.heads, "times": self.times}
+        return ", ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
+
+    def _operands(self) -> tuple[Any, ...]:
+        return self.p, self.gamma, self.theta, self.eps or None
+
+    def _evaluate(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
+        p, gamma, theta, eps = self._operands()
+        return arguments.evaluate(quantity, x, p, gamma, t, theta, eps)[-1]
+
+    @classmethod
+    def _holding(cls, p: Tensor, gamma: Tensor, theta: Tensor | None, **options: Any) -> Self:
+        arguments.check_neurons(p, gamma, theta)
+        for name, a in ("gamma", gamma), ("theta", theta):
+            if a is not None and (a.dtype, a.device) != (p.dtype, p.device):
+                raise ValueError(
+                    f"{name} must have the dtype and device of p, {p.dtype} on {p.device}, but has {a.dtype} "
+                    f"on {a.device}. Use {name}.to(p)."
+                )
+        if theta is not None and theta.ndim == p.ndim:
+            options["times"] = theta.shape[-1]
+        heads = p.shape[0] if p.ndim == 3 else None
+        # On the meta device the initialisation costs nothing and draws no random numbers.
+        layer = cls(p.shape[-1], p.shape[-2], heads=heads, device="meta", dtype=p.dtype, **options)  # type: ignore[call-arg]
+        layer.to_empty(device=p.device)
+        with torch.no_grad():
+            layer.p.copy_(p)
+            layer.gamma.copy_(gamma)
+            if isinstance(layer.theta, nn.Parameter):
+                layer.theta.zero_() if theta is None else layer.theta.copy_(theta)
+        return layer
+
+
+class MaxPlusHJ(_AffineHJ):
+    """f(x, t) = max_i (<p_i, x> - t * theta_i - gamma_i), which solves f_t + H(grad f) = 0 for H(p_i) = theta_i.
+
+    x [..., dim] gives [...], or [..., heads]. t is a number or broadcasts with the leading shape of x; with
+    `times`, it ends in that length. `hjtorch.pde.check` tells whether f is the viscosity solution.
+
+    >>> layer = MaxPlusHJ.from_parameters(
+    ...     p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2), theta=-torch.ones(2)
+    ... )
+    >>> layer(torch.tensor([[-2.0], [3.0]]), t=0.5).tolist()  # |x| + t
+    [2.5, 3.5]
+    """
+
+    eps = 0.0
+
+    def __init__(
+        self,
+        dim: int,
+        neurons: int,
+        *,
+        heads: int | None = None,
+        times: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, neurons, heads, times, True, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    @classmethod
+    def from_parameters(cls, *, p: Tensor, gamma: Tensor, theta: Tensor | None = None) -> Self:
+        """A layer with trainable copies of these tensors, in their dtype. theta defaults to 0."""
+        return cls._holding(p, gamma, theta)
+
+    def active(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The index of the winning neuron, shaped like the value. Of equal scores the lowest index wins."""
+        return self._evaluate("index", x, t)
+
+
+class _SmoothHJ(_AffineHJ):
+    """Adds eps: a float, or with `learn_eps` the exponential of the parameter `log_eps`."""
+
+    log_eps: nn.Parameter | None
+
+    def _set_eps(self, eps: float | Tensor, learn_eps: bool) -> None:
+        self._eps = arguments.check_eps(eps.item() if isinstance(eps, Tensor) else eps)
+        self.learn_eps = learn_eps
+        log_eps = nn.Parameter(self.p.new_full((), math.log(self._eps))) if learn_eps else None
+        self.register_parameter("log_eps", log_eps)
+
+    @property
+    def eps(self) -> float | Tensor:
+        """The smoothing. Assign to it to anneal; a learned eps goes on learning from there."""
+        log_eps = self.log_eps if self.learn_eps else None
+        if log_eps is None:
+            return self._eps
+        wide = accumulator(log_eps.dtype)
+        return log_eps.to(wide).exp() + torch.finfo(wide).tiny
+
+    @eps.setter
+    def eps(self, eps: float | Tensor) -> None:
+        self._eps = arguments.check_eps(eps.item() if isinstance(eps, Tensor) else eps)
+        if self.log_eps is not None:
+            nn.init.constant_(self.log_eps, math.log(self._eps))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.eps = self._eps
+
+    def laplacian(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The Laplacian in x, shaped like the value: the variance of p under the softmax weights, over eps."""
+        return self._evaluate("laplacian", x, t)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {'learn_eps=True' if self.learn_eps else f'eps={self._eps}'}"
+
+    def _operands(self) -> tuple[Any, ...]:
+        return self.p, self.gamma, self.theta, self.eps
+
+
+class LogSumExpHJ(_SmoothHJ):
+    """f(x, t) = eps * log sum_i exp((<p_i, x> - t * theta_i - gamma_i) / eps), a smooth `MaxPlusHJ`.
+
+    The shapes are those of `MaxPlusHJ`. With `learn_eps`, eps is trained too and stays positive.
+
+    >>> layer = LogSumExpHJ(3, 16, heads=4, eps=0.1)
+    >>> layer(torch.randn(10, 3), t=torch.rand(10)).shape
+    torch.Size([10, 4])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        neurons: int,
+        *,
+        eps: float | Tensor,
+        learn_eps: bool = False,
+        heads: int | None = None,
+        times: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, neurons, heads, times, True, device=device, dtype=dtype)
+        self._set_eps(eps, learn_eps)
+        self.reset_parameters()
+
+    @classmethod
+    def from_parameters(
+        cls,
+        *,
+        p: Tensor,
+        gamma: Tensor,
+        theta: Tensor | None = None,
+        eps: float | Tensor,
+        learn_eps: bool = False,
+    ) -> Self:
+        """A layer with trainable copies of these tensors, in their dtype. theta defaults to 0."""
+        layer = cls._holding(p, gamma, theta, eps=eps, learn_eps=learn_eps)
+        layer.eps = eps
+        return layer
+
+
+class ViscousHJ(_SmoothHJ):
+    """`LogSumExpHJ` with theta_i = -|p_i|^2 / 2, so that f_t - |grad f|^2 / 2 = (eps / 2) laplacian f exactly.
+
+    theta follows p through training. x [..., dim] gives [...], or [..., heads].
+
+    >>> f, x = ViscousHJ(3, 16, eps=0.2, dtype=torch.float64), torch.randn(10, 3, dtype=torch.float64)
+    >>> left = f.time_derivative(x, 0.5) - f.momentum(x, 0.5).square().sum(-1) / 2
+    >>> torch.allclose(left, 0.1 * f.laplacian(x, 0.5))
+    True
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        neurons: int,
+        *,
+        eps: float | Tensor,
+        learn_eps: bool = False,
+        heads: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(dim, neurons, heads, None, False, device=device, dtype=dtype)
+        self._set_eps(eps, learn_eps)
+        self.reset_parameters()
+
+    @property
+    def theta(self) -> Tensor:  # type: ignore[override]
+        """-|p_i|^2 / 2, in float32 or better."""
+        p = self.p
+        return p.to(accumulator(p.dtype)).square().sum(-1) * -0.5
+
+    @classmethod
+    def from_parameters(
+        cls, *, p: Tensor, gamma: Tensor, eps: float | Tensor, learn_eps: bool = False
+    ) -> Self:
+        """A layer with trainable copies of these tensors, in their dtype."""
+        layer = cls._holding(p, gamma, None, eps=eps, learn_eps=learn_eps)
+        layer.eps = eps
+        return layer
