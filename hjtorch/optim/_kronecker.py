@@ -1,0 +1,74 @@
+"""The preconditioner of the stochastic regime: that of SOAP (Vyas et al., 2024).
+
+Each gradient is reshaped to a matrix X. U and W follow the eigenvectors of the running averages of X Xᵀ and
+XᵀX, and v is the running average of (UᵀX W)². Then
+
+    P(M) = U [(UᵀM W) / √(v + FLOOR · mean v)] Wᵀ.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DECAY = 0.97
+FLOOR = 1e-3
+REFRESH = 5  # steps between updates of U and W
+MAX_SIDE = 512  # a longer side keeps the identity as its basis
+SHIFT = 1e-3
+
+State = dict[str, Any]
+
+
+@cache
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The squarest matrix that splits the axes in two, which also suits weights stacked over layers."""
+    splits = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
+    return min(splits, key=max)
+
+
+def _rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    x = x if left is None else left.T @ x
+    return x if right is None else x @ right
+
+
+def _follow(covariance: Tensor, basis: Tensor) -> Tensor:
+    """One step of orthogonal iteration.
+
+    Unlike an eigendecomposition, it is continuous in a covariance of low rank, thanks to the shift. So runs
+    that differ by rounding, such as one process and two, stay together.
+    """
+    scale = covariance.trace().clamp_min(torch.finfo(basis.dtype).tiny) / len(basis)
+    return torch.linalg.qr(torch.addmm(basis, covariance / scale, basis, beta=SHIFT)).Q
+
+
+def update(state: State, gradient: Tensor) -> State:
+    """The statistics after one more gradient. `state` is left as it is, so a step can be undone."""
+    x = gradient.view(matrix_shape(gradient.shape))
+    new = dict(state)
+    count = new["count"] = state.get("count", 0) + 1
+    weight = max(1 - DECAY, 1 / count)
+    variance = state["variance"] if count > 1 else torch.zeros_like(x)
+    for side, rows in (("left", x), ("right", x.T)):
+        if min(x.shape) == 1 or len(rows) > MAX_SIDE:
+            continue
+        key = f"{side}_covariance"
+        if count == 1:
+            new[key] = new[side] = torch.eye(len(rows), dtype=x.dtype, device=x.device)
+        new[key] = torch.addmm(new[key], rows, rows.T, beta=1 - weight, alpha=weight)
+        if count % REFRESH == 0 or count < REFRESH:
+            old, new[side] = new[side], _follow(new[key], new[side])
+            overlap = (old.T @ new[side]).square_()
+            variance = overlap.T @ variance if side == "left" else variance @ overlap
+    new["variance"] = variance.lerp(_rotate(x, new.get("left"), new.get("right")).square(), weight)
+    return new
+
+
+def apply(state: State, vector: Tensor) -> Tensor:
+    """P(vector), as a matrix."""
+    variance, left, right = state["variance"], state.get("left"), state.get("right")
+    scale = variance.add(variance.mean(), alpha=FLOOR).clamp_min_(torch.finfo(variance.dtype).tiny).rsqrt_()
+    scale.mul_(_rotate(vector.view(variance.shape), left, right))
+    return _rotate(scale, None if left is None else left.T, None if right is None else right.T)

@@ -1,0 +1,118 @@
+"""Make the many evaluations of one step look like a single forward pass."""
+
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Source = tuple[Callable[[], Any], Callable[[Any], object]]  # reads and writes a random state
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor):
+        return torch.equal(a, b)
+    if isinstance(a[1], np.ndarray):
+        return a[2:] == b[2:] and np.array_equal(a[1], b[1])
+    return a == b
+
+
+def _can_change(buffer: Tensor | None) -> bool:
+    """False for buffers that cannot be written in place: lazy, sparse and expanded ones."""
+    if buffer is None or nn.parameter.is_lazy(buffer):
+        return False
+    return buffer.layout == torch.strided and 0 not in buffer.stride()
+
+
+class Replay:
+    """The random states and module buffers of one step.
+
+    Every evaluation starts from their values before the step. `keep` notes where the first evaluation left
+    them, `finish` puts them there, and `rewind` undoes the step.
+    """
+
+    def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator]) -> None:
+        self.sources: list[Source] = []
+        self.before: list[Any] = []
+        self.after: list[Any] = []
+        self.generators: set[torch.Generator] = set()
+        self.modules: set[nn.Module] = set()
+        self.slots: list[tuple[nn.Module, str]] = []
+        self.buffers_before: list[tuple[Tensor, Tensor]] = []  # the buffer, and a copy of its value
+        self.buffers_after: list[tuple[Tensor, Tensor]] = []
+        self._add_source(torch.get_rng_state, torch.set_rng_state)
+        self._add_source(random.getstate, random.setstate)
+        self._add_source(np.random.get_state, np.random.set_state)
+        for device in devices:
+            if device.type != "cpu":
+                api = torch.get_device_module(device)
+                self._add_source(
+                    partial(api.get_rng_state, device), partial(api.set_rng_state, device=device)
+                )
+        for generator in generators:
+            self.add_generator(generator)
+
+    def _add_source(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self.sources.append((read, write))
+        self.before.append(read())
+
+    def add_generator(self, generator: torch.Generator) -> None:
+        if generator not in self.generators and generator is not torch.default_generator:
+            self.generators.add(generator)
+            self._add_source(generator.get_state, generator.set_state)
+
+    def _add_module(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if module not in self.modules:
+                self.modules.add(module)
+                for name, buffer in module._buffers.items():
+                    if buffer is not None and _can_change(buffer):
+                        self.slots.append((module, name))
+                        self.buffers_before.append((buffer, buffer.detach().clone()))
+
+    @contextmanager
+    def finding_modules(self) -> Iterator[None]:
+        """Note the buffers of each module that this thread calls, before it runs."""
+        thread = threading.get_ident()
+
+        def hook(module: nn.Module, inputs: object) -> None:
+            if module not in self.modules and threading.get_ident() == thread:
+                self._add_module(module)
+
+        with nn.modules.module.register_module_forward_pre_hook(hook):
+            yield
+
+    def keep(self) -> None:
+        """After the closure's first evaluation."""
+        self.after = [read() for read, _ in self.sources]
+        buffers = (getattr(module, name) for module, name in self.slots)
+        self.buffers_after = [(buffer, buffer.detach().clone()) for buffer in buffers]
+
+    def keep_new_draws(self) -> None:
+        """After the curvature closure's: a source that it alone draws from must advance too."""
+        self.after += self.before[len(self.after) :]
+        for i, (read, _) in enumerate(self.sources):
+            if _same(self.before[i], self.after[i]):
+                self.after[i] = read()
+
+    def rewind(self) -> None:
+        self._restore(self.before, self.buffers_before)
+
+    def finish(self) -> None:
+        self._restore(self.after, self.buffers_after + self.buffers_before[len(self.buffers_after) :])
+
+    def _restore(self, states: list[Any], buffers: list[tuple[Tensor, Tensor]]) -> None:
+        for (_, write), state in zip(self.sources, states, strict=False):
+            write(state)
+        for (module, name), (buffer, value) in zip(self.slots, buffers, strict=True):
+            module._buffers[name] = buffer
+            if buffer.shape != value.shape:  # observers resize theirs
+                buffer.resize_(value.shape)
+        if buffers:
+            # Through .data, since batch norm saves its statistics for a backward pass that is still to come.
+            torch._foreach_copy_([buffer.data for buffer, _ in buffers], [value for _, value in buffers])
