@@ -1,0 +1,35 @@
+"""Layers, Hamiltonians and exact solutions that the tests share."""
+
+import itertools
+
+import torch
+
+from hjtorch.nn import MaxPlusHJ
+
+
+def tensor(values):
+    return torch.as_tensor(values, dtype=torch.float64)
+
+
+def net(p, gamma, theta=None):
+    p = tensor(p)
+    theta = None if theta is None else tensor(theta)
+    return MaxPlusHJ.from_parameters(p=p.reshape(len(p), -1), gamma=tensor(gamma), theta=theta)
+
+
+def random_net(dim, neurons):
+    return net(torch.randn(neurons, dim), torch.randn(neurons), torch.randn(neurons))
+
+
+def one_norm(dim):
+    """J(x) = |x|_1."""
+    return net(list(itertools.product([-1, 1], repeat=dim)), torch.zeros(2**dim))
+
+
+def kinetic(p):
+    return p.square().sum(-1) / 2
+
+
+def huber(x, t):
+    """The solution for J = |x|_1 and H = |p|^2 / 2."""
+    return torch.where(x.abs() < t, x.square() / (2 * t), x.abs() - t / 2).sum(-1)
