@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _MODULES = {"triton": "cuda", "cpp": "cpp", "torch": "reference"}
@@ -17,14 +18,14 @@ forced: str | None = None
 def backend_for(x: Tensor) -> str:
     """The backend that a layer uses for the points `x`: "triton", "cpp" or "torch".
 
-    >>> import torch, hjtorch
+    >>> import hjtorch
     >>> hjtorch.backend_for(torch.empty(8, 2, device="meta"))
     'torch'
     """
     if forced:
         return forced
     if x.is_cuda:
-        return _on_cuda()
+        return _on_cuda(x.get_device())
     return _on_cpu() if x.is_cpu else "torch"
 
 
@@ -46,13 +47,14 @@ def using(name: str) -> Iterator[None]:
 
 
 @cache
-def _on_cuda() -> str:
-    return "triton" if find_spec("triton") else "torch"
+def _on_cuda(device: int) -> str:
+    supported = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return "triton" if supported and find_spec("triton") else "torch"
 
 
 @cache
 def _on_cpu() -> str:
-    if find_spec("hjtorch._ops.cpp") and load("cpp").available():
+    if load("cpp").available():
         return "cpp"
     warnings.warn(
         "hjtorch was installed without its C++ kernels, so on the CPU it runs on plain torch, which is "

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hjtorch._ops import dense
 from hjtorch._ops.layout import INPUTS, narrow, select, spread, sweep, template
-from hjtorch._ops.rule import DISPATCHER, Rule, audience, define, forward_rule, save, saved
+from hjtorch._ops.rule import Rule, define, forward_rule, saved, wanted
 
 
 class _Program(NamedTuple):
@@ -102,19 +102,14 @@ class Chunked(Rule):
         return tuple(_kernel(spec, tensors))
 
     @staticmethod
-    def forward(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
-        return (
-            _operator(spec, tensors) if audience(tensors) == DISPATCHER else Chunked.compute(spec, *tensors)
-        )
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        save(ctx, inputs[0], inputs[1:])
+    def dispatch(spec: str, *tensors: Any) -> Sequence[Tensor]:
+        return _operator(spec, tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple:
-        needs = ctx.needs_input_grad[1:]
-        results = Chunked.call(f"{ctx.spec}/{step('reverse', needs)}", *saved(ctx), *grads)
+        tensors = saved(ctx)
+        needs = wanted(ctx, tensors)
+        results = Chunked.call(f"{ctx.spec}/{step('reverse', needs)}", *tensors, *grads) if any(needs) else ()
         return None, *spread(results, needs)
 
     @staticmethod

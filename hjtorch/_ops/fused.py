@@ -15,7 +15,7 @@ from hjtorch._ops.chunked import Chunked, step
 from hjtorch._ops.dense import of_winners, total
 from hjtorch._ops.layout import INPUTS, accumulator, select, spread, template
 from hjtorch._ops.reference import eps_per_cloud
-from hjtorch._ops.rule import DISPATCHER, Rule, audience, define, forward_rule, save, saved
+from hjtorch._ops.rule import Rule, define, forward_rule, save, saved, wanted
 
 _TENSORS = "Tensor x, Tensor? t, Tensor p, Tensor? theta, Tensor gamma, Tensor? eps"
 _SLOPE = (False,) * 6 + (True,)
@@ -28,11 +28,11 @@ def _reduce_shapes(*tensors: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape), x.new_empty((*shape, 2), dtype=accumulator(x.dtype))
 
 
-def _reduce(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any) -> tuple[Tensor, Tensor]:
+def _reduce(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any, indexed: bool = True) -> Any:
     if x.numel() == 0 or x.is_meta:
         return _reduce_shapes(x, t, p, theta, gamma, eps)
     if eps is None:
-        return load(backend_for(x)).max_plus(x, t, p, theta, gamma)
+        return load(backend_for(x)).max_plus(x, t, p, theta, gamma, indexed)
     return load(backend_for(x)).log_sum_exp(x, t, p, theta, gamma, eps)
 
 
@@ -57,20 +57,25 @@ def with_tensor_eps(tensors: Sequence[Any]) -> list[Any]:
     return [eps_per_cloud(a, tensors[0]) if type(a) is float else a for a in tensors]
 
 
+def state_of(tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The value and the state as constants, for a call of `Gradient`."""
+    return Reduce.call(True, *(a.detach() if isinstance(a, Tensor) else a for a in tensors))
+
+
 class Reduce(Rule):
+    """The value and the state. The spec says whether the state will be read."""
+
     @staticmethod
-    def kinds(spec: None) -> tuple[str, str]:
+    def kinds(spec: bool) -> tuple[str, str]:
         return INPUTS, "vv"
 
     @staticmethod
-    def compute(spec: None, *tensors: Any) -> tuple[Tensor, ...]:
-        return _reduce(*tensors)
+    def compute(spec: bool, *tensors: Any) -> tuple[Tensor, ...]:
+        return _reduce(*tensors, spec)  # type: ignore[call-arg]
 
     @staticmethod
-    def forward(spec: None, *tensors: Any) -> tuple[Tensor, ...]:
-        if audience(tensors) == DISPATCHER:
-            return _reduce_operator(*with_tensor_eps(tensors))
-        return _reduce(*tensors)
+    def dispatch(spec: bool, *tensors: Any) -> Sequence[Tensor]:
+        return _reduce_operator(*with_tensor_eps(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
@@ -79,10 +84,10 @@ class Reduce(Rule):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:  # type: ignore[override]
-        if grad is None:
-            return (None,) * 7
         *inputs, state = saved(ctx)
-        needs = ctx.needs_input_grad[1:]
+        needs = wanted(ctx, inputs)
+        if grad is None or not any(needs):
+            return (None,) * 7
         return None, *spread(Gradient.call(needs, *inputs, grad, state), needs)
 
     @staticmethod
@@ -102,24 +107,23 @@ class Gradient(Rule):
     def compute(spec: Sequence[bool], *tensors: Any) -> tuple[Tensor, ...]:
         return tuple(_gradient(spec, *tensors))
 
-    @staticmethod
-    def forward(spec: Sequence[bool], *tensors: Any) -> tuple[Tensor, ...]:
-        if audience(tensors) == DISPATCHER:
-            return _gradient_operator(spec, *with_tensor_eps(tensors))
-        return tuple(_gradient(spec, *tensors))
+    @classmethod
+    def call_merged(cls, spec: Any, tensors: list[Any], dims: Sequence[Any], axis: int) -> tuple[Tensor, ...]:
+        # Kernels round by the number of points, so the state holds only if both passes merged alike.
+        forward_merged_points = dims[7] is not None and all(dim is None for dim in dims[2:6])
+        if tensors[5] is not None and forward_merged_points != (axis == 1):
+            tensors[7] = state_of(tensors[:6])[1]
+        return cls.call(spec, *tensors)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
-        save(ctx, inputs[0], inputs[1:])
+    def dispatch(spec: Sequence[bool], *tensors: Any) -> Sequence[Tensor]:
+        return _gradient_operator(spec, *with_tensor_eps(tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple:
         *inputs, grad, state = saved(ctx)
-        return (
-            None,
-            *_curvature(ctx.needs_input_grad[1:8], inputs, grad, state, spread(grads, ctx.spec)),
-            None,
-        )
+        needs = wanted(ctx, (*inputs, grad))[:7]
+        return None, *_curvature(needs, inputs, grad, state, spread(grads, ctx.spec)), None
 
     @staticmethod
     @forward_rule
@@ -173,7 +177,7 @@ def _winners_slope(inputs: Sequence[Any], index: Tensor, direction: Sequence[Any
 
 
 _reduce_operator = define(
-    f"reduce({_TENSORS}) -> (Tensor, Tensor)", _reduce, _reduce_shapes, lambda *a: Reduce.apply(None, *a)
+    f"reduce({_TENSORS}) -> (Tensor, Tensor)", _reduce, _reduce_shapes, lambda *a: Reduce.apply(True, *a)
 )
 _gradient_operator = define(
     f"gradient(bool[] needs, {_TENSORS}, Tensor grad, Tensor state) -> Tensor[]",

@@ -61,14 +61,17 @@ def sweep(
     group = max(1, budget // (rows * heads * neurons))
     wide = accumulator(x.dtype)
 
+    def widen(tensor: Tensor | None) -> Tensor | None:
+        return tensor if tensor is None or tensor.dtype is wide else tensor.to(wide)
+
     def cut(tensor: Tensor | None, *where: slice) -> Tensor | None:
-        if tensor is None:
-            return None
-        return tensor[where].to(wide) if tensor.is_floating_point() else tensor[where]
+        return None if tensor is None else widen(tensor[where])
 
     results: list[Tensor] = []
     autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
     with torch.autocast(x.device.type, enabled=False) if autocast else nullcontext():
+        if rows == points and group >= clouds:
+            return [part.contiguous() for part in function(*map(widen, tensors))]
         for first in range(0, clouds, group):
             c = slice(first, first + group)
             shared = [None if k in PER_POINT else cut(a, c) for k, a in zip(inputs, tensors, strict=True)]

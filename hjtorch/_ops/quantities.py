@@ -12,8 +12,9 @@ from torch import Tensor
 
 from hjtorch._ops import dense
 from hjtorch._ops.chunked import Chunked
-from hjtorch._ops.fused import Gradient, Reduce, with_tensor_eps
+from hjtorch._ops.fused import Gradient, Reduce, state_of, with_tensor_eps
 from hjtorch._ops.layout import accumulator
+from hjtorch._ops.rule import NOBODY, audience
 
 
 def evaluate(quantity: str, *tensors: Any) -> tuple[Tensor, ...]:
@@ -21,9 +22,13 @@ def evaluate(quantity: str, *tensors: Any) -> tuple[Tensor, ...]:
     if torch.compiler.is_exporting() or torch._C._is_tracing():
         return _portable(quantity, *tensors)
     if quantity == "value":
-        return Reduce.call(None, *tensors)[:1]
+        return (
+            Reduce.compute(False, *tensors)[:1]
+            if audience(tensors) == NOBODY
+            else Reduce.call(True, *tensors)[:1]
+        )
     if quantity == "index":
-        return Reduce.call(None, *tensors)
+        return Reduce.call(True, *tensors)
     if quantity == "laplacian":
         return Chunked.call("laplacian 1", *with_tensor_eps(tensors))
     return (_derivative(quantity == "momentum", *tensors),)
@@ -37,7 +42,7 @@ def _derivative(in_space: bool, x: Tensor, t: Any, p: Tensor, theta: Any, gamma:
         for k, a in enumerate(tensors):
             if isinstance(a, Tensor):
                 tensors[k] = a.transpose(0, 1) if 2 <= k <= 4 else a.expand(heads, *a.shape[1:])
-    value, state = Reduce.call(None, *(a.detach() if isinstance(a, Tensor) else a for a in tensors))
+    value, state = state_of(tensors)
     ones = torch.where(value.isnan(), math.nan, torch.ones_like(value))
     (result,) = Gradient.call((in_space, not in_space, False, False, False, False), *tensors, ones, state)
     return result.transpose(0, 1).to(x.dtype)[None]
@@ -61,7 +66,7 @@ def _from_scores(quantity: str, dtype: torch.dtype, *tensors: Any) -> tuple[Tens
         if quantity == "index":
             return value.to(dtype), index
         return ((value if quantity == "value" else dense.of_winners(slopes, index)).to(dtype),)
-    z, top = dense.exponents(s, eps)
+    eps = eps.reshape(())
     if quantity == "value":
-        return ((top[..., 0] + eps[:, None, None] * z.logsumexp(-1)).to(dtype),)
-    return ((z.softmax(-1).transpose(1, 2) @ slopes).transpose(1, 2).to(dtype),)
+        return ((eps * (s / eps).logsumexp(-1)).to(dtype),)
+    return (((s / eps).softmax(-1).transpose(1, 2) @ slopes).transpose(1, 2).to(dtype),)

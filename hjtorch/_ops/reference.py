@@ -16,7 +16,14 @@ def eps_per_cloud(eps: float | Tensor, x: Tensor) -> Tensor:
     return eps if isinstance(eps, Tensor) else x.new_full(x.shape[:1], eps, dtype=accumulator(x.dtype))
 
 
-def max_plus(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor) -> tuple[Tensor, Tensor]:
+def max_plus(
+    x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, indexed: bool = True
+) -> tuple[Tensor, Tensor]:
+    if not indexed:
+        (value,) = sweep(
+            lambda *chunk: [dense.scores(*chunk).amax(-1)], "xtphg", "v", (x, t, p, theta, gamma)
+        )
+        return value.to(x.dtype), value
     value, index = sweep(lambda *chunk: dense.scores(*chunk).max(-1), "xtphg", "vv", (x, t, p, theta, gamma))
     twins = _first_twins([part for part in (p, theta, gamma[..., None]) if part is not None])
     return value.to(x.dtype), twins.mT.gather(1, index)

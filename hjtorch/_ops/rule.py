@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _has_storage, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _len_torch_dispatch_stack,
+    _will_engine_execute_node,
+)
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
@@ -48,6 +53,11 @@ class Rule(torch.autograd.Function):
         """The results, from ordinary tensors."""
         raise NotImplementedError
 
+    @staticmethod
+    def dispatch(spec: Any, *tensors: Any) -> Sequence[Tensor]:
+        """The results, through the registered operator."""
+        raise NotImplementedError
+
     @classmethod
     def call(cls, spec: Any, *tensors: Any) -> tuple[Tensor, ...]:
         """The results, by the shortest way that serves whoever has to see the call."""
@@ -55,11 +65,23 @@ class Rule(torch.autograd.Function):
         if seen_by == NOBODY:
             return cls.compute(spec, *tensors)
         if seen_by == AUTOGRAD:
-            # Function.apply spends 20 microseconds on binding default arguments before it gets here.
+            # Function.apply would first bind default arguments, which costs as much as a small kernel.
             return super(torch.autograd.Function, cls).apply(spec, *tensors)  # type: ignore[misc]
         if any(isinstance(a, Tensor) and is_legacy_batchedtensor(a) for a in tensors):
             return cls._batched_gradients(spec, tensors)
         return cls.apply(spec, *tensors)
+
+    @classmethod
+    def forward(cls, spec: Any, *tensors: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        if audience(tensors) == DISPATCHER:
+            with torch._C._AutoDispatchBelowAutograd():
+                return tuple(cls.dispatch(spec, *tensors))
+        # Autograd would not let the caller change a view in place.
+        return tuple([a.detach() if a._is_view() else a for a in cls.compute(spec, *tensors)])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Any) -> None:
+        save(ctx, inputs[0], inputs[1:])
 
     @classmethod
     def vmap(cls, info: Any, dims: Sequence[Any], spec: Any, *tensors: Any) -> tuple[tuple[Tensor, ...], int]:  # type: ignore[override]
@@ -78,7 +100,13 @@ class Rule(torch.autograd.Function):
                 length = a.shape[axis + 1]
                 a = a.flatten(axis, axis + 1)
             merged.append(a)
-        return tuple(r.unflatten(axis, (size, length)).movedim(axis, 0) for r in cls.call(spec, *merged))
+        results = cls.call_merged(spec, merged, dims, axis)
+        return tuple(r.unflatten(axis, (size, length)).movedim(axis, 0).contiguous() for r in results)
+
+    @classmethod
+    def call_merged(cls, spec: Any, tensors: list[Any], dims: Sequence[Any], axis: int) -> tuple[Tensor, ...]:
+        """`call`, once a batch along `dims` has joined the clouds (axis 0) or the points (axis 1)."""
+        return cls.call(spec, *tensors)
 
     @classmethod
     def _batched_gradients(cls, spec: Any, tensors: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -99,37 +127,47 @@ class Rule(torch.autograd.Function):
 def define(
     schema: str, kernel: Callable, shapes: Callable, differentiable: Callable | None = None
 ) -> Callable:
-    """Register `hjtorch::<schema>`, and return a function that calls it beneath autograd."""
+    """Register `hjtorch::<schema>`."""
     name = LIBRARY.define(schema)
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     # register_fake would search the call stack for its source line, which is slow at import.
     LIBRARY.impl(name, shapes, "Meta")
     if differentiable:
         LIBRARY.impl(name, differentiable, "Autograd")
-    operator = getattr(torch.ops.hjtorch, name).default
-
-    def beneath_autograd(*arguments: Any) -> tuple[Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
-            return tuple(operator(*arguments))
-
-    return beneath_autograd
+    return getattr(torch.ops.hjtorch, name).default
 
 
 def save(ctx: Any, spec: Any, arguments: Sequence[Any]) -> None:
-    """Keep the spec and the arguments, which are tensors, None or a float, for `saved`."""
+    """Keep the spec, and for `saved` the arguments: tensors or None, though eps may be a float."""
     ctx.set_materialize_grads(False)
-    ctx.spec, ctx.numbers = spec, {k: a for k, a in enumerate(arguments) if type(a) is float}
-    if ctx.numbers:
-        arguments = [None if type(a) is float else a for a in arguments]
+    ctx.spec, ctx.eps = spec, None
+    if type(arguments[5]) is float:
+        ctx.eps, arguments = arguments[5], (*arguments[:5], None, *arguments[6:])
     ctx.save_for_backward(*arguments)
     ctx.save_for_forward(*arguments)
 
 
 def saved(ctx: Any) -> list[Any]:
     arguments = list(ctx.saved_tensors)
-    for k, number in ctx.numbers.items():
-        arguments[k] = number
+    if ctx.eps is not None:
+        arguments[5] = ctx.eps
     return arguments
+
+
+def wanted(ctx: Any, arguments: Sequence[Any]) -> tuple[bool, ...]:
+    """Which arguments' gradients this backward pass will use.
+
+    `needs_input_grad` names all that require one, though `autograd.grad(f, x)` drops those of the parameters.
+    """
+    needs, edges = list(ctx.needs_input_grad[1:]), iter(ctx.next_functions)
+    for k, a in enumerate(arguments[: len(needs)]):
+        if a is not None and type(a) is not float:
+            node = next(edges)[0]
+            try:
+                needs[k] = needs[k] and _will_engine_execute_node(node)
+            except RuntimeError:  # The engine does not answer for a leaf that autograd.grad asks for.
+                continue
+    return tuple(needs)
 
 
 def forward_rule(rule: Callable) -> Callable:
@@ -141,7 +179,7 @@ def forward_rule(rule: Callable) -> Callable:
     @wraps(rule)
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [forward_ad.unpack_dual(a).primal if isinstance(a, Tensor) else a for a in saved(ctx)]
+            primals = [forward_ad.unpack_dual(a, level=0)[0] if torch.is_tensor(a) else a for a in saved(ctx)]
             return rule(ctx.spec, primals, tangents)
 
     return jvp

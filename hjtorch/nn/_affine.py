@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral
+from statistics import NormalDist
 from typing import Any, Self
 
 import torch
@@ -38,12 +39,18 @@ class _AffineHJ(nn.Module):
     def reset_parameters(self) -> None:
         """Draw p with rows of about unit length, and place the neurons so that each wins somewhere.
 
-        With gamma_i = c |p_i|^2 / 2, neuron i wins the points nearest to c p_i. In few dimensions these sites
-        are spread like standard normal inputs; in many, directions alone keep the neurons apart. The offset
-        makes the output's mean about 0 on such inputs.
+        With gamma_i = c |p_i|^2 / 2, neuron i wins the points nearest to its site c p_i, and for c = sqrt(dim)
+        the sites are spread like standard normal inputs. The value is then (|x|^2 - d^2) / (2 c), with d the
+        distance to the nearest site, so an estimate of d^2 gives the offset that centres it.
         """
-        self.p.normal_(std=self.dim**-0.5)
-        self.gamma.copy_(self.p.square().sum(-1) * (math.sqrt(self.dim) / 2))
+        if self.p.is_meta:  # There is nothing to fill, and arithmetic on this device imports torch._dynamo.
+            return
+        c = math.sqrt(self.dim)
+        expected_maximum = NormalDist().inv_cdf((self.neurons - 0.375) / (self.neurons + 0.25))
+        nearest = 2 * self.dim * math.exp(-math.sqrt(1.5) * expected_maximum / c)
+        self.p.normal_(std=1 / c)
+        lengths = torch.linalg.vector_norm(self.p, dim=-1, dtype=accumulator(self.p.dtype))
+        self.gamma.copy_(c * lengths.square() / 2 + (self.dim - nearest) / (2 * c))
         if isinstance(self.theta, nn.Parameter):
             self.theta.normal_(std=0.1)
 
@@ -85,12 +92,10 @@ class _AffineHJ(nn.Module):
         heads = p.shape[0] if p.ndim == 3 else None
         # On the meta device the initialisation costs nothing and draws no random numbers.
         layer = cls(p.shape[-1], p.shape[-2], heads=heads, device="meta", dtype=p.dtype, **options)  # type: ignore[call-arg]
-        layer.to_empty(device=p.device)
-        with torch.no_grad():
-            layer.p.copy_(p)
-            layer.gamma.copy_(gamma)
-            if isinstance(layer.theta, nn.Parameter):
-                layer.theta.zero_() if theta is None else layer.theta.copy_(theta)
+        given = {"p": p, "gamma": gamma, "theta": theta}
+        for name, blank in list(layer.named_parameters()):
+            values = p.new_zeros(blank.shape) if (source := given.get(name)) is None else source.detach()
+            setattr(layer, name, nn.Parameter(values.clone(memory_format=torch.contiguous_format)))
         return layer
 
 
@@ -138,7 +143,7 @@ class _SmoothHJ(_AffineHJ):
     log_eps: nn.Parameter | None
 
     def _set_eps(self, eps: float | Tensor, learn_eps: bool) -> None:
-        self._eps = arguments.check_eps(eps.item() if isinstance(eps, Tensor) else eps)
+        self._eps = _fixed(eps)
         self.learn_eps = learn_eps
         log_eps = nn.Parameter(self.p.new_full((), math.log(self._eps))) if learn_eps else None
         self.register_parameter("log_eps", log_eps)
@@ -154,9 +159,16 @@ class _SmoothHJ(_AffineHJ):
 
     @eps.setter
     def eps(self, eps: float | Tensor) -> None:
-        self._eps = arguments.check_eps(eps.item() if isinstance(eps, Tensor) else eps)
+        self._eps = _fixed(eps)
         if self.log_eps is not None:
             nn.init.constant_(self.log_eps, math.log(self._eps))
+
+    def get_extra_state(self) -> Tensor:
+        """A fixed eps is part of the function, so the state dict holds it, unrounded whatever the dtype."""
+        return torch.tensor(self._eps, dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._eps = arguments.check_eps(state.item())
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -255,3 +267,7 @@ class ViscousHJ(_SmoothHJ):
         layer = cls._holding(p, gamma, None, eps=eps, learn_eps=learn_eps)
         layer.eps = eps
         return layer
+
+
+def _fixed(eps: float | Tensor) -> float:
+    return arguments.check_eps(eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps)

@@ -29,7 +29,7 @@ def available():
         yield from (Backend("cpp", "cpu", name) for name in choice.load("cpp").instruction_sets())
     if torch.cuda.is_available():
         yield Backend("torch", "cuda")
-    if find_spec("triton") and find_spec("hjtorch._ops.cuda"):
+    if find_spec("triton"):
         yield Backend("triton", "cuda" if torch.cuda.is_available() else "cpu")
 
 

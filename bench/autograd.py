@@ -1,0 +1,133 @@
+"""What the layers cost around their kernels: call overhead, and the time and memory of higher derivatives.
+
+python -m bench.autograd [--quick] [--device cuda] [--only latency|derivatives|memory]
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+
+import hjtorch
+from bench.measure import Table, time_call
+from hjtorch.nn import LogSumExpHJ, MaxPlusHJ
+
+EPS = 0.1
+LAYERS = {"max_plus": MaxPlusHJ, "log_sum_exp": partial(LogSumExpHJ, eps=EPS)}
+
+
+class Eager:
+    """The expression that a user would write, on the same parameters held as plain attributes."""
+
+    def __init__(self, layer):
+        self.p, self.theta, self.gamma, self.eps = layer.p, layer.theta, layer.gamma, layer.eps
+
+    def scores(self, x, t):
+        return x @ self.p.T - t * self.theta - self.gamma
+
+    def __call__(self, x, t):
+        s = self.scores(x, t)
+        return self.eps * (s / self.eps).logsumexp(-1) if self.eps else s.max(-1).values
+
+    def momentum(self, x, t):
+        s = self.scores(x, t)
+        return (s / self.eps).softmax(-1) @ self.p if self.eps else self.p[s.argmax(-1)]
+
+    def laplacian(self, x, t):
+        """The short formula, which cancels."""
+        w = (self.scores(x, t) / self.eps).softmax(-1)
+        return (w @ self.p.square().sum(-1) - (w @ self.p).square().sum(-1)) / self.eps
+
+
+def value(f, x):
+    with torch.no_grad():
+        return [f(x, 0.5)]
+
+
+def gradient(f, x):
+    return torch.autograd.grad(f(x, 0.5).square().mean(), [f.p, f.theta, f.gamma])
+
+
+def hessian_product(f, x):
+    """Value, gradient and a Hessian-vector product, in x and every parameter."""
+    inputs = [x.detach().requires_grad_(), f.p, f.theta, f.gamma]
+    grads = torch.autograd.grad(f(inputs[0], 0.5).square().mean(), inputs, create_graph=True)
+    return torch.autograd.grad(grads, inputs, [a.detach() for a in inputs])
+
+
+def forward_mode(f, x):
+    with torch.no_grad():
+        return torch.func.jvp(lambda x: f(x, 0.5), (x,), (x,))
+
+
+def momentum_loss(f, x):
+    return torch.autograd.grad(f.momentum(x, 0.5).square().mean(), f.p)
+
+
+def laplacian(f, x):
+    with torch.no_grad():
+        return [f.laplacian(x, 0.5)]
+
+
+def compare(table, job, op, shape, device, budget):
+    points, neurons, dim = shape
+    torch.manual_seed(0)
+    layer = LAYERS[op](dim, neurons, device=device)
+    x = torch.randn(points, dim, device=device).squeeze(0)
+    ours, eager = partial(job, layer, x), partial(job, Eager(layer), x)
+    error = max(((a - b).norm() / b.norm()).item() for a, b in zip(ours(), eager(), strict=True))
+    times = [time_call(call, device, budget).median for call in (ours, eager)]
+    row = {"job": job.__name__, "op": op, "points": points, "neurons": neurons, "dim": dim}
+    row |= {"us": times[0] * 1e6, "eager_us": times[1] * 1e6, "speedup": times[1] / times[0]}
+    table.add(**row, error=error, backend=hjtorch.backend_for(x))
+
+
+def peak_megabytes(op, shape, device):
+    """Growth of this process's peak memory beyond the inputs, once the code paths are loaded."""
+
+    def peak():
+        if torch.device(device).type == "cuda":
+            return torch.cuda.max_memory_allocated(device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    points, neurons, dim = shape
+    hessian_product(LAYERS[op](dim, 8, device=device), torch.randn(8, dim, device=device))
+    layer, x = LAYERS[op](dim, neurons, device=device), torch.randn(points, dim, device=device)
+    before = peak()
+    hessian_product(layer, x)
+    return (peak() - before) / 1e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="small shapes and short timings")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", choices=["latency", "derivatives", "memory"])
+    options = parser.parse_args()
+    table, budget = Table("autograd", options.device), 0.02 if options.quick else 0.1
+
+    for op in LAYERS:
+        if options.only in (None, "memory"):
+            shape = (2000, 500, 16) if options.quick else (50_000, 8000, 16)
+            # A process's peak never falls, and a forked child starts from its parent's present size.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+                megabytes = pool.submit(peak_megabytes, op, shape, options.device).result()
+            table.add(job="memory", op=op, points=shape[0], neurons=shape[1], dim=shape[2], mb=megabytes)
+        if options.only in (None, "latency"):
+            for job, shape in (value, (1, 16, 2)), (value, (1, 64, 8)), (gradient, (64, 32, 4)):
+                compare(table, job, op, shape, options.device, budget)
+        if options.only in (None, "derivatives"):
+            for shape in [(256, 64, 4), (4096, 256, 2), (8192, 1024, 16), (2048, 1024, 256)][
+                : 1 if options.quick else 4
+            ]:
+                for job in hessian_product, forward_mode, momentum_loss, laplacian:
+                    if job is not laplacian or op == "log_sum_exp":
+                        compare(table, job, op, shape, options.device, budget)
+
+
+if __name__ == "__main__":
+    main()
