@@ -1,0 +1,53 @@
+// What the Python module hands to a build of the kernels. The shapes are those of hjtorch/_ops/backend.py.
+#pragma once
+
+#include <cstdint>
+
+// Older compilers come with assemblers that lack the 256-bit VNNI instructions.
+#if __GNUC__ >= 12 || __clang_major__ >= 13
+#define HJ_AVX_VNNI 1
+#else
+#define HJ_AVX_VNNI 0
+#endif
+
+namespace hj {
+
+using Size = std::int64_t;
+
+// torch_parallel_for, from torch's stable C interface.
+using ParallelFor = std::int32_t (*)(Size begin, Size end, Size grain, void (*)(Size, Size, void*), void*);
+
+// Contiguous within a cloud. Clouds that share the data have a stride of 0.
+struct Input {
+  const void* data;
+  Size cloud_stride;
+};
+
+// The methods that a call may use, and those that it reports having used.
+enum Method : unsigned { kTiles = 1, kRows = 2, kWide = 4, kPrune = 8, kScreen = 16 };
+
+struct Call {
+  Size clouds, points, heads, neurons, dim, times;
+  Input x, t, p, theta, gamma;
+  double time;  // The one time of all points, where there is a theta and no t.
+
+  bool smooth;            // Log-sum-exp, not max-plus.
+  double eps;             // Unless there is an array,
+  const void* eps_array;  // with one entry a cloud.
+
+  void *value, *state;
+  Size* index;
+
+  const void* grad;  // Null in a forward pass.
+  void *grad_x, *grad_t, *grad_p, *grad_theta, *grad_gamma, *grad_eps;
+
+  ParallelFor parallel_for;
+  int threads;
+  bool vnni;
+  unsigned allowed;
+};
+
+// Returns the methods used. Throws std::bad_alloc.
+using Kernels = unsigned(const Call&);
+
+}  // namespace hj

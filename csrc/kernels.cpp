@@ -1,0 +1,119 @@
+// One build of the kernels. setup.py compiles this file for each instruction set and each HJ_BITS (32 or 64),
+// with the entry point's name in HJ_ENTRY. All else has internal linkage, so the builds cannot mix.
+#include "plan.h"
+
+namespace hj {
+namespace {
+
+template <class T = Real>
+T* in_cloud(const void* data, Size offset) {
+  return data ? static_cast<T*>(const_cast<void*>(data)) + offset : nullptr;
+}
+
+Layer cloud_of(const Call& call, Size c, std::atomic<unsigned>& used) {
+  const auto input = [c](Input in) { return in_cloud(in.data, c * in.cloud_stride); };
+  const Size points = c * call.points, results = points * call.heads, neurons = c * call.heads * call.neurons;
+  Layer layer{call.points,   call.heads,    call.neurons,  call.dim,          call.times,
+              input(call.x), input(call.t), input(call.p), input(call.theta), input(call.gamma)};
+  layer.smooth = call.smooth;
+  if (call.smooth) {
+    const double eps = call.eps_array ? *in_cloud(call.eps_array, c) : call.eps;
+    layer.eps = eps > 0 ? eps : Limits::quiet_NaN();
+    layer.rate = std::fmin(1 / (eps * kLn2), Limits::max());
+    // All that lies below the cut adds less than four units of rounding to a sum that is at least 1.
+    layer.cut = eps * std::log(call.neurons / (4.0 * Limits::epsilon()));
+  }
+  layer.stride = call.heads;
+  layer.value = in_cloud(call.value, results);
+  layer.state = in_cloud(call.state, 2 * results);
+  layer.index = in_cloud<Size>(call.index, results);
+  layer.grad = in_cloud(call.grad, results);
+  layer.grad_x = in_cloud(call.grad_x, points * call.dim);
+  layer.grad_t = in_cloud(call.grad_t, points * call.times);
+  layer.grad_p = in_cloud(call.grad_p, neurons * call.dim);
+  layer.grad_theta = in_cloud(call.grad_theta, neurons * call.times);
+  layer.grad_gamma = in_cloud(call.grad_gamma, neurons);
+  layer.call = &call;
+  layer.used = &used;
+  return layer;
+}
+
+void fill(Team team, Real* data, Size count, Real value) {
+  if (!data) return;
+  team.sized_for(count / 4).split(count, 1024, [=](Range range) {
+    if (value == 0) return zero(data + range.first, range.count);
+    for (Size k = 0; k < range.count; ++k) data[range.first + k] = value;
+  });
+}
+
+void forward_cloud(Layer layer, Team team) {
+  if (layer.eps != layer.eps) {
+    fill(team, layer.value, layer.points * layer.heads, layer.eps);
+    fill(team, layer.state, 2 * layer.points * layer.heads, layer.eps);
+    return;
+  }
+  const bool one_time = layer.theta && !layer.t;
+  const Size count = one_time ? layer.all_neurons() : 0;
+  Buffer<> folded(count);
+  for (Size i = 0; i < count; i += kLanes) {
+    const Size lanes = least(kLanes, count - i);
+    store(folded + i, mul_add(splat(layer.call->time), load_first(layer.theta + i, lanes),
+                              load_first(layer.gamma + i, lanes)));
+  }
+  if (one_time) layer.gamma = folded, layer.theta = nullptr;
+  forward(layer, team);
+}
+
+// The sum of grad * ln(sum of terms), over the points that have any term.
+double mean_log_sum(const Layer& layer) {
+  const Size count = layer.points * layer.heads;
+  double total = 0;
+  for (Size at = 0; at < count; at += kLanes) {
+    const Size lanes = least(kLanes, count - at);
+    Real sums[kLanes] = {};
+    for (Size l = 0; l < lanes; ++l) sums[l] = std::fabs(layer.state[2 * (at + l) + 1]);
+    total += sum_of(load(sums) > 0 ? load_first(layer.grad + at, lanes) * log(load(sums)) : Vec{});
+  }
+  return total;
+}
+
+void backward_cloud(Layer layer, Team team, Real* grad_eps) {
+  const bool valid = layer.eps == layer.eps;
+  const Real start = valid ? 0 : layer.eps;
+  fill(team, layer.grad_x, layer.points * layer.dim, start);
+  fill(team, layer.grad_t, layer.points * layer.times, start);
+  fill(team, layer.grad_p, layer.all_neurons() * layer.dim, start);
+  fill(team, layer.grad_theta, layer.all_neurons() * layer.times, start);
+  fill(team, layer.grad_gamma, layer.all_neurons(), start);
+  double mean_exponent = start;
+  layer.mean_exponent = &mean_exponent;
+  if (valid) backward(layer, team);
+  // The derivative in eps is the entropy of the weights.
+  if (grad_eps) *grad_eps = mean_log_sum(layer) - kLn2 * mean_exponent;
+}
+
+}  // namespace
+
+unsigned HJ_ENTRY(const Call& call) {
+  std::atomic<unsigned> used{0};
+  const Team team{call.parallel_for, call.threads};
+  const auto run = [&](Range clouds, Team crew) {
+    for (Size c = clouds.first; c < clouds.first + clouds.count; ++c) {
+      const Layer layer = cloud_of(call, c, used);
+      call.grad ? backward_cloud(layer, crew, in_cloud(call.grad_eps, c)) : forward_cloud(layer, crew);
+    }
+  };
+  // Threads take whole clouds if those come out even, or are too small to share.
+  const double cycles = 300 + brute_cycles(cloud_of(call, 0, used));
+  const bool even = call.clouds >= 4 * team.size || call.clouds % team.size == 0;
+  if (call.clouds > 1 && (even || team.sized_for(cycles).size < least(call.clouds, team.size))) {
+    team.sized_for(cycles * call.clouds).split(call.clouds, 1, [&](Range clouds) {
+      run(clouds, team.alone());
+    });
+  } else {
+    run({0, call.clouds}, team);
+  }
+  return used;
+}
+
+}  // namespace hj

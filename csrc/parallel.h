@@ -1,0 +1,99 @@
+// Work on torch's threads, and scratch memory.
+#pragma once
+
+#include <atomic>
+#include <new>
+
+#include "vector.h"
+
+namespace hj {
+namespace {
+
+// Uninitialised and aligned, with room to overrun by two vectors. A small one needs no allocation.
+template <class T = Real>
+class Buffer {
+ public:
+  explicit Buffer(Size count) {
+    const std::size_t bytes = count * sizeof(T) + 2 * HJ_BYTES;
+    if (bytes > sizeof local_) heap_ = ::operator new(bytes + 63);
+    data_ = reinterpret_cast<T*>(heap_ ? (reinterpret_cast<std::uintptr_t>(heap_) + 63) / 64 * 64
+                                       : reinterpret_cast<std::uintptr_t>(local_));
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(heap_); }
+  operator T*() const { return data_; }
+
+ private:
+  alignas(64) char local_[1024];
+  void* heap_ = nullptr;
+  T* data_;
+};
+
+template <class T>
+void zero(T* data, Size count) {
+  if (data) std::memset(data, 0, count * sizeof(T));
+}
+
+struct Range {
+  Size first, count;
+};
+
+// One of `parts` nearly equal ranges that start on multiples of `unit`. None is empty if there are enough
+// units.
+inline Range share(Size total, Size part, Size parts, Size unit = 1) {
+  const Size units = ceil_div(total, unit), first = units * part / parts * unit;
+  return {first, least(units * (part + 1) / parts * unit, total) - first};
+}
+
+struct Team {
+  ParallelFor parallel_for;
+  Size size;
+
+  // As many of the threads as a job of so many cycles is worth waking.
+  Team sized_for(double cycles) const {
+    constexpr double kCyclesPerThread = 15000;
+    return {parallel_for, cycles >= size * kCyclesPerThread ? size : most(1, cycles / kCyclesPerThread)};
+  }
+
+  Team alone() const { return {parallel_for, 1}; }
+
+  // Threads take the jobs as they come free, so a job's result must not depend on who runs it, or when.
+  template <class Job>
+  void run(Size jobs, const Job& job) const {
+    run(jobs, &job, [](const void* context, Size j) { (*static_cast<const Job*>(context))(j); });
+  }
+
+  // Calls job(range) on ranges that cover `total`, a few for each thread.
+  template <class Job>
+  void split(Size total, Size unit, const Job& job) const {
+    const Size parts = size == 1 ? 1 : least(4 * size, ceil_div(total, unit));
+    run(parts, [&](Size part) { job(share(total, part, parts, unit)); });
+  }
+
+ private:
+  __attribute__((noinline)) void run(Size jobs, const void* context, void (*job)(const void*, Size)) const {
+    if (size == 1 || jobs == 1) {
+      for (Size j = 0; j < jobs; ++j) job(context, j);
+      return;
+    }
+    struct Queue {
+      Size jobs;
+      const void* context;
+      void (*job)(const void*, Size);
+      std::atomic<Size> next{0};
+      std::atomic<bool> failed{false};
+    } queue{jobs, context, job};
+    const auto work = [](Size, Size, void* shared) {
+      Queue& q = *static_cast<Queue*>(shared);
+      try {
+        for (Size j; (j = q.next++) < q.jobs;) q.job(q.context, j);
+      } catch (const std::bad_alloc&) {
+        q.failed = true;
+      }
+    };
+    if (parallel_for(0, least(size, jobs), 1, work, &queue) != 0 || queue.failed) throw std::bad_alloc();
+  }
+};
+
+}  // namespace
+}  // namespace hj

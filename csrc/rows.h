@@ -1,0 +1,191 @@
+// Brute force for few points, few neurons or long rows: dot products of x and p where they lie, one neuron a
+// lane.
+#pragma once
+
+#include "layer.h"
+#include "products.h"
+
+namespace hj {
+namespace {
+
+// A dot product is summed by spans, which fit the first-level cache, and those by stretches.
+constexpr Size kSpan = 2048 / sizeof(Real), kStretch = 8 * kSpan;
+constexpr Size kRowBlock = 48, kRowChunk = 128;  // Points and neurons scored at once.
+
+// out[b, i] = <x[b], p[i]> over one stretch, or += if `add`. The rows of `out` hold whole vectors.
+inline void stretch_products(const Layer& layer, Range points, Range chunk, Size first, Real* out,
+                             Size stride, bool add) {
+  const Size dim = layer.dim, end = least(dim, first + kStretch);
+  const Real* x = layer.x + points.first * dim;
+  Vec sums[kRowBlock], more[kRowBlock];
+  for (Size i = 0; i < chunk.count; i += kLanes) {
+    const Real* p = layer.p + (chunk.first + i) * dim;
+    const Size lanes = least(kLanes, chunk.count - i);
+    for (Size k = first; k < end; k += kSpan) {
+      dots(k == first ? sums : more, points.count, x + k, dim, p + k, dim, lanes, least(kSpan, end - k));
+      for (Size b = 0; k > first && b < points.count; ++b) sums[b] += more[b];
+    }
+    for (Size b = 0; b < points.count; ++b) {
+      Real* to = out + b * stride + i;
+      store(to, add ? load(to) + sums[b] : sums[b]);
+    }
+  }
+}
+
+// Turns products into scores.
+inline void add_biases(const Layer& layer, Range points, Range chunk, Real* scores, Size stride) {
+  const Size times = layer.times;
+  for (Size i = 0; i < chunk.count; i += kLanes) {
+    const Size first = chunk.first + i, lanes = least(kLanes, chunk.count - i);
+    const Vec gamma = load_first(layer.gamma + first, lanes);
+    for (Size b = 0; b < points.count; ++b) {
+      Vec bias = -gamma;
+      for (Size k = 0; k < times; ++k) {
+        Vec theta = load_first(layer.theta + first, times == 1 ? lanes : 0);
+        for (Size l = 0; times > 1 && l < lanes; ++l) theta[l] = layer.theta[(first + l) * times + k];
+        bias = mul_add(theta, splat(-layer.t[(points.first + b) * times + k]), bias);
+      }
+      store(scores + b * stride + i, load(scores + b * stride + i) + bias);
+    }
+  }
+}
+
+inline void score_rows(const Layer& layer, Range points, Range chunk, Real* scores, Size stride) {
+  for (Size k = 0; k < layer.dim; k += kStretch)
+    stretch_products(layer, points, chunk, k, scores, stride, k > 0);
+  add_biases(layer, points, chunk, scores, stride);
+}
+
+// The reduction so far of one point. Once `top` is NaN it stays so.
+struct RunningRow {
+  Real top;
+  double sum;
+  Size index;
+
+  void reset() { *this = {-kInfinity, 0, 0}; }
+
+  // Takes in the scores of the neurons from `first` on. It reads to the end of their last vector.
+  HJ_INLINE void absorb(const Layer& layer, const Real* scores, Size count, Size first) {
+    const Size whole = (count - 1) / kLanes * kLanes;
+    const Vec last = keep_first(load(scores + whole), count - whole, -kInfinity);
+    Vec tops = last, nan = mark_nan(Vec{}, last, last);
+    for (Size i = 0; i < whole; i += kLanes) {
+      const Vec s = load(scores + i);
+      tops = max(s, tops), nan = mark_nan(nan, s, s);
+    }
+    const Real best = max_of(tops);
+    if (at_least(nan, nan) != kAllLanes) top = Limits::quiet_NaN();
+    if (best > top) {
+      if (sum != 0) sum *= exp2(splat((top - best) * layer.rate))[0];
+      top = best;
+      for (Size i = 0; layer.index; i += kLanes) {
+        if (const unsigned hits = at_least(load(scores + i), splat(best))) {
+          index = first + i + __builtin_ctz(hits);
+          break;
+        }
+      }
+    }
+    if (layer.smooth) {
+      Vec terms = exp2((last - top) * layer.rate);
+      for (Size i = 0; i < whole; i += kLanes) terms += exp2((load(scores + i) - top) * layer.rate);
+      sum += sum_of(terms);
+    }
+  }
+
+  HJ_INLINE void emit(const Layer& layer, Size at, Order order) const {
+    layer.value[at] = layer.smooth ? layer.smooth_value(splat(top), splat(sum))[0] : top;
+    if (layer.index) layer.index[at] = index;
+    if (layer.state) layer.save_state(at, top, sum, order);
+  }
+};
+
+// Takes point b through a chunk of scores, and writes the results of each head that ends there.
+inline void reduce_row(const Layer& layer, Size b, Range chunk, const Real* scores, RunningRow& running) {
+  each_head(chunk, layer.neurons, [&](Size head, Size first, Size offset, Size count) {
+    if (first == 0) running.reset();
+    running.absorb(layer, scores + offset, count, first);
+    if (first + count == layer.neurons) running.emit(layer, b * layer.stride + head, kFolded);
+  });
+}
+
+// Turns the scores of point b into weights, and adds all gradients but those of x and p.
+inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores) {
+  Vec mean{};
+  each_head(chunk, layer.neurons, [&](Size head, Size, Size offset, Size count) {
+    const Softmax softmax = layer.softmax(b * layer.stride + head, kFolded);
+    for (Size i = 0; i < count; i += kLanes) {
+      Real* at = scores + offset + i;
+      const Vec s = load(at);
+      const Vec w = layer.weights(keep_first(s, count - i, -kInfinity), splat(softmax.shift),
+                                  splat(softmax.factor), mean);
+      store(at, lane_numbers() < Int(least(count - i, kLanes)) ? w : s);
+    }
+  });
+  *layer.mean_exponent += sum_of(mean);
+
+  if (Real* to = layer.grad_gamma) {
+    Size i = 0;
+    for (to += chunk.first; i + kLanes <= chunk.count; i += kLanes)
+      store(to + i, load(to + i) - load(scores + i));
+    for (; i < chunk.count; ++i) to[i] -= scores[i];
+  }
+  for (Size k = 0, times = layer.times; k < times; ++k) {
+    const Size at = chunk.first * times + k;
+    const Real t = layer.t[b * times + k];
+    double sum = 0;
+    for (Size i = 0; layer.grad_theta && i < chunk.count; ++i)
+      layer.grad_theta[at + i * times] -= scores[i] * t;
+    for (Size i = 0; layer.grad_t && i < chunk.count; ++i) sum += scores[i] * layer.theta[at + i * times];
+    if (layer.grad_t) layer.grad_t[b * times + k] -= sum;
+  }
+}
+
+// Adds the gradients of x and p in some columns, from weights [points, chunk].
+inline void spread_weights(const Layer& layer, Range points, Range chunk, Range columns, Matrix weights) {
+  const Size dim = layer.dim, x = points.first * dim + columns.first, p = chunk.first * dim + columns.first;
+  if (layer.grad_x)
+    add_product(layer.grad_x + x, points.count, weights, layer.p + p, chunk.count, columns.count, dim);
+  if (layer.grad_p)
+    add_product(layer.grad_p + p, chunk.count, weights.transposed(), layer.x + x, points.count, columns.count,
+                dim);
+}
+
+// Calls visit(points, chunk, scores, stride) for each block of scores whose points are `wanted`.
+template <class Wanted, class Visit>
+void each_row_block(const Layer& layer, Wanted wanted, Visit visit) {
+  constexpr Size kCapacity = kRowBlock * (kRowChunk + kLanes);
+  alignas(64) Real scores[kCapacity];
+  const Size block = least(kRowBlock, layer.points), total = layer.all_neurons();
+  const Size chunk = layer.dim <= 32 && block <= 4 ? 4 * kRowChunk : kRowChunk, stride = chunk + kLanes;
+  for (Size b = 0; b < layer.points; b += block) {
+    const Range points{b, least(block, layer.points - b)};
+    if (!wanted(points)) continue;
+    layer.report(kRows);
+    for (Size i = 0; i < total; i += chunk) {
+      const Range neurons{i, least(chunk, total - i)};
+      score_rows(layer, points, neurons, scores, stride);
+      visit(points, neurons, scores, stride);
+    }
+  }
+}
+
+inline void rows_forward(const Layer& layer) {
+  RunningRow running[kRowBlock];
+  each_row_block(
+      layer, [](Range) { return true; },
+      [&](Range points, Range chunk, Real* scores, Size stride) {
+        for (Size b = 0; b < points.count; ++b)
+          reduce_row(layer, points.first + b, chunk, scores + b * stride, running[b]);
+      });
+}
+
+inline void rows_backward(const Layer& layer) {
+  const auto folded = [&](Range points) { return layer.some_points(points).any_in(kFolded); };
+  each_row_block(layer, folded, [&](Range points, Range chunk, Real* scores, Size stride) {
+    for (Size b = 0; b < points.count; ++b) weigh_row(layer, points.first + b, chunk, scores + b * stride);
+    spread_weights(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
+  });
+}
+
+}  // namespace
+}  // namespace hj
