@@ -16,7 +16,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from hjtorch._ops import arguments
+from hjtorch._ops import arguments, shortcut
 
 __all__ = ["log_sum_exp", "max_plus"]
 
@@ -57,7 +57,7 @@ def max_plus(
     """max_i (<p_i, x> - t * theta_i - gamma_i), and with `return_indices` the winning i.
 
     x [..., n], p [m, n], and theta and gamma [m] give [...]; the module's docstring has heads and several
-    times. Of equal scores the lowest index wins, and it alone gets gradient. gamma_i = inf turns a neuron off.
+    times. Of equal scores the lowest index wins, and it alone gets gradient. gamma_i = inf turns i off.
 
     >>> import torch
     >>> x, p = torch.tensor([[-2.0], [3.0]]), torch.tensor([[-1.0], [1.0]])
@@ -67,7 +67,7 @@ def max_plus(
     if return_indices:
         value, index = arguments.evaluate("index", x, p, gamma, t, theta, None)
         return value, index
-    return arguments.value(x, p, gamma, t, theta, None)
+    return shortcut.value(x, p, gamma, t, theta, None)
 
 
 def log_sum_exp(
@@ -92,4 +92,4 @@ def log_sum_exp(
     """
     if eps is None:
         arguments.check_eps(eps)
-    return arguments.value(x, p, gamma, t, theta, eps)
+    return shortcut.value(x, p, gamma, t, theta, eps)

@@ -10,28 +10,11 @@ from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from hjtorch._ops import quantities
-from hjtorch._ops.choice import backend_for, load
 from hjtorch._ops.layout import accumulator
-from hjtorch._ops.rule import DISPATCHER, NOBODY, audience
+from hjtorch._ops.rule import DISPATCHER, audience
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_TINY = {dtype: torch.finfo(accumulator(dtype)).tiny for dtype in _FLOATS}
-
-
-def value(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any) -> Tensor:
-    """A layer's value. Small calls that nobody has to see go straight to C++, which checks them itself."""
-    if (
-        not is_compiling()
-        and type(x) is Tensor
-        and x.is_cpu
-        and audience((x, p, gamma, t, theta, eps)) == NOBODY
-        and not torch._C._is_tracing()
-        and backend_for(x) == "cpp"
-    ):
-        result = load("cpp").direct(x, p, gamma, t, theta, eps)
-        if result is not None:
-            return result
-    return evaluate("value", x, p, gamma, t, theta, eps)[0]
+TINY = {dtype: torch.finfo(accumulator(dtype)).tiny for dtype in _FLOATS}
 
 
 def evaluate(
@@ -74,7 +57,7 @@ def evaluate(
         ):
             check_eps(eps.item())
     elif eps is not None:
-        eps = max(check_eps(eps), _TINY[x.dtype])
+        eps = max(check_eps(eps), TINY[x.dtype])
 
     tensors = x.reshape(1, -1, dim), t, p.view(1, count, neurons, dim), theta, gamma.view(1, count, neurons)
     if is_dynamo_compiling():
@@ -164,7 +147,8 @@ def _reconcile(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any) -> tuple
                 continue
             if not autocast:
                 raise TypeError(
-                    f"{name} must have the dtype of x, {x.dtype}, but has {a.dtype}. Convert one with .to(dtype)."
+                    f"{name} must have the dtype of x, {x.dtype}, but has {a.dtype}. "
+                    "Convert one of them with .to(dtype)."
                 )
             widest = torch.promote_types(widest, a.dtype)
     if widest is x.dtype and p.dtype is widest and not autocast:
@@ -175,7 +159,7 @@ def _reconcile(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any) -> tuple
 
 
 def _place_time(
-    x: Tensor, t: Any, theta: Any, gamma: Tensor, multi_time: bool, fold: bool
+    x: Tensor, t: Any, theta: Any, gamma: Tensor, multi_time: bool, may_fold: bool
 ) -> tuple[Any, ...]:
     """The leading shape of the result, then t [1, B, N], theta and gamma; a single t is folded into gamma."""
     if t is None or theta is None:
@@ -190,15 +174,8 @@ def _place_time(
             raise TypeError(
                 f"t must be a number or a tensor, but is a {type(t).__name__}. Use torch.as_tensor(t)."
             )
-        if fold:
-            rate = theta.sum(-1, dtype=wide) if multi_time else theta
-            bias = gamma if gamma.dtype is wide else gamma.to(wide)
-            return (
-                leading,
-                None,
-                None,
-                bias + t * rate.to(wide) if is_compiling() else bias.add(rate, alpha=float(t)),
-            )
+        if may_fold:
+            return leading, None, None, fold(gamma, theta.sum(-1, dtype=wide) if multi_time else theta, t)
         t = x.new_ones((), dtype=wide) * t
     if not multi_time or t.ndim == 0:
         t = t[..., None]
@@ -211,10 +188,23 @@ def _place_time(
     if len(shape) != len(leading) or shape != leading:
         leading = _broadcast(leading, shape)
     # Under vmap a single t may be one of many, and folding them all would store a bias for each.
-    if fold and not is_compiling() and t.numel() == t.shape[-1] and not _are_functorch_transforms_active():
+    if (
+        may_fold
+        and not is_compiling()
+        and t.numel() == t.shape[-1]
+        and not _are_functorch_transforms_active()
+    ):
         terms = theta.to(wide) * t.reshape(-1)
         return leading, None, None, gamma + (terms.sum(-1) if multi_time else terms)
     return leading, t.expand(*leading, times).reshape(1, -1, times), theta, gamma
+
+
+def fold(gamma: Tensor, theta: Tensor, t: Any) -> Tensor:
+    """gamma + t * theta for a number t, in float32 or better."""
+    if gamma.itemsize < 4:
+        gamma = gamma.float()
+    # As a factor, t can change without a new compilation.
+    return gamma + t * theta.to(gamma.dtype) if is_compiling() else gamma.add(theta, alpha=float(t))
 
 
 def _broadcast(leading: Any, shape: Any) -> tuple[int, ...]:

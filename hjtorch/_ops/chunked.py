@@ -108,7 +108,7 @@ class Chunked(Rule):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple:
         tensors = saved(ctx)
-        needs = wanted(ctx, tensors)
+        needs = wanted(ctx, ctx.needs_input_grad[1:], tensors)
         results = Chunked.call(f"{ctx.spec}/{step('reverse', needs)}", *tensors, *grads) if any(needs) else ()
         return None, *spread(results, needs)
 

@@ -28,7 +28,7 @@ def _reduce_shapes(*tensors: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape), x.new_empty((*shape, 2), dtype=accumulator(x.dtype))
 
 
-def _reduce(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any, indexed: bool = True) -> Any:
+def reduce(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any, indexed: bool = True) -> Any:
     if x.numel() == 0 or x.is_meta:
         return _reduce_shapes(x, t, p, theta, gamma, eps)
     if eps is None:
@@ -59,22 +59,22 @@ def with_tensor_eps(tensors: Sequence[Any]) -> list[Any]:
 
 def state_of(tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     """The value and the state as constants, for a call of `Gradient`."""
-    return Reduce.call(True, *(a.detach() if isinstance(a, Tensor) else a for a in tensors))
+    return Reduce.call(None, *(a.detach() if isinstance(a, Tensor) else a for a in tensors))
 
 
 class Reduce(Rule):
-    """The value and the state. The spec says whether the state will be read."""
+    """The value and the state."""
 
     @staticmethod
-    def kinds(spec: bool) -> tuple[str, str]:
+    def kinds(spec: None) -> tuple[str, str]:
         return INPUTS, "vv"
 
     @staticmethod
-    def compute(spec: bool, *tensors: Any) -> tuple[Tensor, ...]:
-        return _reduce(*tensors, spec)  # type: ignore[call-arg]
+    def compute(spec: None, *tensors: Any) -> tuple[Tensor, ...]:
+        return reduce(*tensors)
 
     @staticmethod
-    def dispatch(spec: bool, *tensors: Any) -> Sequence[Tensor]:
+    def dispatch(spec: None, *tensors: Any) -> Sequence[Tensor]:
         return _reduce_operator(*with_tensor_eps(tensors))
 
     @staticmethod
@@ -85,7 +85,7 @@ class Reduce(Rule):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:  # type: ignore[override]
         *inputs, state = saved(ctx)
-        needs = wanted(ctx, inputs)
+        needs = wanted(ctx, ctx.needs_input_grad[1:], inputs)
         if grad is None or not any(needs):
             return (None,) * 7
         return None, *spread(Gradient.call(needs, *inputs, grad, state), needs)
@@ -122,7 +122,7 @@ class Gradient(Rule):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple:
         *inputs, grad, state = saved(ctx)
-        needs = wanted(ctx, (*inputs, grad))[:7]
+        needs = wanted(ctx, ctx.needs_input_grad[1:8], (*inputs, grad))
         return None, *_curvature(needs, inputs, grad, state, spread(grads, ctx.spec)), None
 
     @staticmethod
@@ -177,7 +177,7 @@ def _winners_slope(inputs: Sequence[Any], index: Tensor, direction: Sequence[Any
 
 
 _reduce_operator = define(
-    f"reduce({_TENSORS}) -> (Tensor, Tensor)", _reduce, _reduce_shapes, lambda *a: Reduce.apply(True, *a)
+    f"reduce({_TENSORS}) -> (Tensor, Tensor)", reduce, _reduce_shapes, lambda *a: Reduce.apply(None, *a)
 )
 _gradient_operator = define(
     f"gradient(bool[] needs, {_TENSORS}, Tensor grad, Tensor state) -> Tensor[]",

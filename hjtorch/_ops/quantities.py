@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hjtorch._ops import dense
 from hjtorch._ops.chunked import Chunked
-from hjtorch._ops.fused import Gradient, Reduce, state_of, with_tensor_eps
+from hjtorch._ops.fused import Gradient, Reduce, reduce, state_of, with_tensor_eps
 from hjtorch._ops.layout import accumulator
 from hjtorch._ops.rule import NOBODY, audience
 
@@ -21,14 +21,10 @@ def evaluate(quantity: str, *tensors: Any) -> tuple[Tensor, ...]:
     """The quantity, from x, t, p, theta, gamma and eps. "index" gives the value too, first."""
     if torch.compiler.is_exporting() or torch._C._is_tracing():
         return _portable(quantity, *tensors)
-    if quantity == "value":
-        return (
-            Reduce.compute(False, *tensors)[:1]
-            if audience(tensors) == NOBODY
-            else Reduce.call(True, *tensors)[:1]
-        )
-    if quantity == "index":
-        return Reduce.call(True, *tensors)
+    if quantity == "value" and audience(tensors) == NOBODY:
+        return reduce(*tensors, indexed=False)[:1]  # type: ignore[misc]
+    if quantity in ("value", "index"):
+        return Reduce.call(None, *tensors)[: 1 + (quantity == "index")]
     if quantity == "laplacian":
         return Chunked.call("laplacian 1", *with_tensor_eps(tensors))
     return (_derivative(quantity == "momentum", *tensors),)

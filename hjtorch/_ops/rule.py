@@ -19,6 +19,7 @@ from hjtorch._ops.layout import PER_POINT
 
 LIBRARY = torch.library.Library("hjtorch", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
+WORTH_ASKING = 2**21  # Multiplications in the scores; see `wanted`.
 
 # Who has to see a call: nobody, reverse-mode autograd alone, or the dispatcher and whatever is behind it.
 NOBODY, AUTOGRAD, DISPATCHER = range(3)
@@ -154,14 +155,16 @@ def saved(ctx: Any) -> list[Any]:
     return arguments
 
 
-def wanted(ctx: Any, arguments: Sequence[Any]) -> tuple[bool, ...]:
-    """Which arguments' gradients this backward pass will use.
+def wanted(ctx: Any, required: Sequence[bool], arguments: Sequence[Any]) -> tuple[bool, ...]:
+    """Of the arguments that require a gradient, those whose gradient this backward pass will use.
 
-    `needs_input_grad` names all that require one, though `autograd.grad(f, x)` drops those of the parameters.
+    `autograd.grad(f, x)` drops those of the parameters. A small problem computes them faster than it can ask.
     """
-    needs, edges = list(ctx.needs_input_grad[1:]), iter(ctx.next_functions)
-    for k, a in enumerate(arguments[: len(needs)]):
-        if a is not None and type(a) is not float:
+    if arguments[0].numel() * arguments[4].numel() < WORTH_ASKING:
+        return tuple(required)
+    needs, edges = list(required), iter(ctx.next_functions)
+    for k, a in enumerate(arguments):
+        if isinstance(a, Tensor):
             node = next(edges)[0]
             try:
                 needs[k] = needs[k] and _will_engine_execute_node(node)

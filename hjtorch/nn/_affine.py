@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hjtorch._ops import arguments
+from hjtorch._ops import arguments, shortcut
 from hjtorch._ops.layout import accumulator
 
 
@@ -39,9 +39,9 @@ class _AffineHJ(nn.Module):
     def reset_parameters(self) -> None:
         """Draw p with rows of about unit length, and place the neurons so that each wins somewhere.
 
-        With gamma_i = c |p_i|^2 / 2, neuron i wins the points nearest to its site c p_i, and for c = sqrt(dim)
-        the sites are spread like standard normal inputs. The value is then (|x|^2 - d^2) / (2 c), with d the
-        distance to the nearest site, so an estimate of d^2 gives the offset that centres it.
+        With gamma_i = c |p_i|^2 / 2, neuron i wins the points nearest to its site c p_i, and for
+        c = sqrt(dim) the sites are spread like standard normal inputs. The value is (|x|^2 - d^2) / (2 c),
+        with d the distance to the nearest site, so an estimate of d^2 gives the offset that centres it.
         """
         if self.p.is_meta:  # There is nothing to fill, and arithmetic on this device imports torch._dynamo.
             return
@@ -57,7 +57,7 @@ class _AffineHJ(nn.Module):
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The value at x [..., dim] and time t: [...], or [..., heads]."""
         p, gamma, theta, eps = self._operands()
-        return arguments.value(x, p, gamma, t, theta, eps)
+        return shortcut.value(x, p, gamma, t, theta, eps)
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The gradient in x, [..., (heads,) dim]: the winner's p, or the p averaged with softmax weights."""
@@ -100,7 +100,7 @@ class _AffineHJ(nn.Module):
 
 
 class MaxPlusHJ(_AffineHJ):
-    """f(x, t) = max_i (<p_i, x> - t * theta_i - gamma_i), which solves f_t + H(grad f) = 0 for H(p_i) = theta_i.
+    """f(x, t) = max_i (<p_i, x> - t * theta_i - gamma_i), so f_t + H(grad f) = 0 if H(p_i) = theta_i.
 
     x [..., dim] gives [...], or [..., heads]. t is a number or broadcasts with the leading shape of x; with
     `times`, it ends in that length. `hjtorch.pde.check` tells whether f is the viscosity solution.
@@ -175,7 +175,7 @@ class _SmoothHJ(_AffineHJ):
         self.eps = self._eps
 
     def laplacian(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
-        """The Laplacian in x, shaped like the value: the variance of p under the softmax weights, over eps."""
+        """The Laplacian in x, shaped like the value: the variance of p under softmax weights, over eps."""
         return self._evaluate("laplacian", x, t)
 
     def extra_repr(self) -> str:
@@ -228,7 +228,7 @@ class LogSumExpHJ(_SmoothHJ):
 
 
 class ViscousHJ(_SmoothHJ):
-    """`LogSumExpHJ` with theta_i = -|p_i|^2 / 2, so that f_t - |grad f|^2 / 2 = (eps / 2) laplacian f exactly.
+    """`LogSumExpHJ` with theta_i = -|p_i|^2 / 2, so that f_t - |grad f|^2 / 2 = (eps / 2) laplacian f.
 
     theta follows p through training. x [..., dim] gives [...], or [..., heads].
 

@@ -1,6 +1,7 @@
 """Derivatives of every order and mode, and their compositions, against the dense formula's."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,11 +10,17 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp,
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hjtorch._ops import choice, layout, reference
+from hjtorch._ops import choice, layout, reference, rule
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from tests.layers.oracle import assert_close, dense, fused, leaves, problem, scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+
+
+@pytest.fixture(autouse=True)
+def asking_the_engine(monkeypatch):
+    """These small problems take the path of large ones, which compute only the gradients in use."""
+    monkeypatch.setattr(rule, "WORTH_ASKING", 0)
 
 
 def small(eps, device, time="each"):
@@ -122,14 +129,17 @@ def test_compositions(device, eps, name):
     assert_close(COMPOSITIONS[name](ours)(w), expected)
 
 
-@pytest.mark.parametrize("time", [None, "single", 2])
-@pytest.mark.parametrize("name", ["hessian", "autograd x4", "dual(autograd)"])
+@pytest.mark.parametrize("time", [None, "number", "single", "each", 2])
+@pytest.mark.parametrize("name", ["hessian", "autograd x4", "vectorised with graph"])
 def test_compositions_across_chunks(device, eps, name, time, monkeypatch):
     monkeypatch.setattr(layout, "CPU_CHUNK", 1)
     monkeypatch.setattr(layout, "DEVICE_CHUNK", 1)
     arguments = problem(7, 2, 3, time=time, device=device, dtype=torch.float64)
-    ours, w = on_one_vector(lambda **a: fused(**a, eps=eps), arguments)
-    theirs, _ = on_one_vector(lambda **a: plain(**a, eps=eps), arguments)
+    fixed = {"eps": eps}
+    if time == "number":
+        fixed["t"] = arguments.pop("t")[0].item()
+    ours, w = on_one_vector(partial(fused, **fixed), arguments)
+    theirs, _ = on_one_vector(partial(plain, **fixed), arguments)
     assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
 
 
@@ -276,10 +286,11 @@ def test_under_vmap_a_backward_pass_gets_a_state_made_for_as_many_points(argnums
     assert len(sizes) == 3 and all(stamps == [points] for stamps, points in sizes)
 
 
-def test_gradients_that_were_not_asked_for_are_not_computed(monkeypatch):
+@pytest.mark.parametrize("time", ["each", 2])
+def test_gradients_that_were_not_asked_for_are_not_computed(time, monkeypatch):
     backward, asked = reference.log_sum_exp_backward, []
     monkeypatch.setattr(reference, "log_sum_exp_backward", lambda *a: asked.append(a[-1]) or backward(*a))
-    arguments = leaves(problem(6, 4, 3, time="each"))
+    arguments = leaves(problem(6, 4, 3, time=time))
     with choice.using("torch"):
         torch.autograd.grad(fused(**arguments, eps=0.3).sum(), arguments["t"])
     assert asked == [(False, True, False, False, False, False)]

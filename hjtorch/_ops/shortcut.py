@@ -1,0 +1,100 @@
+"""The value of a layer in its usual forms, with as little Python as it can take.
+
+Kernels often finish in tens of microseconds, and every view that autograd records costs several. Here the
+checks are one expression and the whole layer is one node. Any other call, valid or not, goes to `arguments`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
+
+from hjtorch._ops import arguments
+from hjtorch._ops.choice import backend_for, load
+from hjtorch._ops.fused import Gradient, reduce
+from hjtorch._ops.rule import DISPATCHER, NOBODY, audience, wanted
+
+
+def value(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any) -> Tensor:
+    """The value, for arguments as `hjtorch.functional` takes them. `eps` is None for max-plus."""
+    if not is_compiling() and isinstance(x, Tensor) and not _is_tracing():
+        seen_by = audience((x, p, gamma, t, theta, eps))
+        if seen_by == NOBODY and backend_for(x) == "cpp":
+            result = load("cpp").direct(x, p, gamma, t, theta, eps)
+            if result is not None:
+                return result
+        if seen_by != DISPATCHER and _usual(x, p, gamma, t, theta, eps):
+            if seen_by == NOBODY:
+                return _forward(x, t, p, theta, gamma, eps, False)[0]
+            return _record(x, t, p, theta, gamma, eps)
+    return arguments.evaluate("value", x, p, gamma, t, theta, eps)[0]
+
+
+def _usual(x: Tensor, p: Any, gamma: Any, t: Any, theta: Any, eps: Any) -> bool:
+    """Valid arguments of one dtype, with a float eps, and t a number or one for each point."""
+    dtype, device, shape = x.dtype, x.device, x.shape
+    tiny = arguments.TINY.get(dtype)
+    timed = isinstance(t, Tensor)
+    for a in (p, gamma) if t is None else (p, gamma, theta, t) if timed else (p, gamma, theta):
+        if not (isinstance(a, Tensor) and a.dtype is dtype and a.device == device):
+            return False
+    neurons = gamma.shape
+    return (
+        tiny is not None
+        and 1 <= len(neurons) <= 2
+        and len(shape) > 0
+        and p.shape == (*neurons, shape[-1])
+        and p.numel() > 0
+        and (eps is None or (type(eps) is float and tiny <= eps < math.inf))
+        and (theta is None if t is None else theta.shape == neurons)
+        and (t.shape == shape[:-1] if timed else t is None or type(t) in (float, int))
+    )
+
+
+def _lay_out(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor) -> tuple[Any, ...]:
+    neurons, dim = p.shape[-2:]
+    if isinstance(t, Tensor):
+        t, theta = t.reshape(1, -1, 1), theta.view(1, -1, neurons, 1)
+    elif t is not None:
+        t, theta, gamma = None, None, arguments.fold(gamma, theta, t)
+    return x.reshape(1, -1, dim), t, p.view(1, -1, neurons, dim), theta, gamma.view(1, -1, neurons)
+
+
+def _forward(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any, indexed: bool) -> Any:
+    result, state = reduce(*_lay_out(x, t, p, theta, gamma), eps, indexed)  # type: ignore[call-arg]
+    # Resized, not viewed: autograd would not let the caller change a view in place.
+    return (result.detach() if result._is_view() else result).resize_((*x.shape[:-1], *p.shape[:-2])), state
+
+
+class HJLayer(torch.autograd.Function):
+    """Its backward pass is made of differentiable steps, so higher derivatives follow from `Gradient`'s."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any) -> Tensor:
+        result, state = _forward(x, t, p, theta, gamma, eps, True)
+        timed = isinstance(t, Tensor)
+        ctx.time, ctx.eps = None if timed else t, eps
+        ctx.save_for_backward(x, t if timed else None, p, theta, gamma, state)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
+        *inputs, state = ctx.saved_tensors
+        x, t, p, theta, gamma = inputs
+        time = ctx.time
+        needs = wanted(ctx, ctx.needs_input_grad, inputs)
+        asked = needs if time is None else (needs[0], False, needs[2], False, needs[3] or needs[4], False)
+        if not any(asked):
+            return (None,) * 6
+        tensors = _lay_out(x, t if time is None else time, p, theta, gamma)
+        found = iter(Gradient.call(asked, *tensors, ctx.eps, grad.reshape(state.shape[:3]), state))
+        grads = [next(found).view_as(a) if need else None for a, need in zip(inputs, asked, strict=False)]
+        if time is not None and needs[3]:
+            grads[3] = grads[4] * time
+        return *grads, None
+
+
+_record = super(torch.autograd.Function, HJLayer).apply  # type: ignore[attr-defined]
