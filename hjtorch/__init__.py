@@ -2,7 +2,8 @@
 
 from hjtorch import functional, nn
 from hjtorch._ops.choice import backend_for
+from hjtorch.fitting import fit
 
 __version__ = "0.1.0"
 
-__all__ = ["backend_for", "functional", "nn"]
+__all__ = ["backend_for", "fit", "functional", "nn"]
