@@ -1,0 +1,143 @@
+"""The regulariser, refinement in depth, and the memory-saving backward pass."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+
+from hjtorch.nn import EulerNet, VerletNet
+from hjtorch.optim import HessianFree
+from tests.stable.test_schemes import F64, NETS
+
+
+def test_smoothness_penalty_is_the_sum_of_squared_jumps():
+    net = VerletNet(2, 4, step=0.25, kernel_size=3)
+    torch.nn.init.normal_(net.bias)
+    layers = [
+        torch.cat([k.flatten(), b]) for k, b in zip(net.weight.split(2), net.bias.split(2), strict=True)
+    ]
+    expected = sum((layers[j] - layers[j - 1]).square().sum() for j in range(1, 4)) / (2 * 0.25)
+    torch.testing.assert_close(net.smoothness_penalty(), expected)
+    assert VerletNet(2, 4, tied=True).smoothness_penalty() == VerletNet(2, 1).smoothness_penalty() == 0
+
+
+def test_refining_interpolates_in_time_and_leaves_the_original():
+    net = EulerNet(1, 3, step=0.5)
+    net.weight.data.copy_(torch.tensor([[0.0], [2], [6]]))
+    net.bias.requires_grad_(False)
+    fine = net.refined()
+    assert (fine.depth, fine.step, net.depth, net.step) == (6, 0.25, 3, 0.5)
+    assert fine.weight.flatten().tolist() == [0, 1, 2, 4, 6, 6]
+    assert fine.weight.requires_grad and not fine.bias.requires_grad
+    EulerNet(1, 6, step=0.25).load_state_dict(fine.state_dict())
+
+
+@pytest.mark.parametrize("cls", NETS)
+@pytest.mark.parametrize("options", [{}, {"tied": True}, {"kernel_size": 3}])
+def test_refined_nets_converge_at_first_order(cls, options):
+    net, x, outputs = cls(4, 8, dtype=F64, **options), torch.randn(5, 4, 4, 4, dtype=F64), []
+    for _ in range(4):
+        outputs.append(net(x))
+        net = net.refined()
+    changes = torch.stack(outputs).diff(dim=0).flatten(1).norm(dim=1)
+    assert (changes[1:] < 0.65 * changes[:-1]).all()
+
+
+def saving_memory(net):
+    twin = copy.deepcopy(net)
+    twin.save_memory = True
+    return twin
+
+
+def assert_same_gradients(net, differentiate, **tolerances):
+    results = []
+    for each in (net, saving_memory(net)):
+        torch.manual_seed(1)
+        differentiate(each)
+        results.append([p.grad for p in each.parameters()])
+        each.zero_grad()
+    assert all(g is not None and g.any() for g in results[1])
+    torch.testing.assert_close(*results, **tolerances)
+
+
+def plain_input(net, x):
+    net(x).square().sum().backward()
+
+
+def under_autocast(net, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y = net(x)
+    y.square().sum().backward()
+
+
+def second_backward(net, x):
+    loss = net(x).square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def double_backward(net, x):
+    x = x.clone().requires_grad_()
+    slopes = torch.autograd.grad(net(x).square().sum(), [x, net.weight], create_graph=True)
+    sum(slope.square().sum() for slope in slopes).backward()
+
+
+@pytest.mark.parametrize("cls", NETS)
+@pytest.mark.parametrize("options", [{}, {"kernel_size": 3, "tied": True}])
+@pytest.mark.parametrize("use", [plain_input, under_autocast, second_backward, double_backward])
+def test_saving_memory_keeps_the_gradients(cls, options, use, device):
+    x = torch.randn(3, 4, 4, 4, device=device)
+    assert_same_gradients(cls(4, 11, device=device, **options), lambda net: use(net, x))
+
+
+@pytest.mark.parametrize("activation", [torch.nn.PReLU(), torch.nn.RReLU()])
+def test_saving_memory_with_a_learned_or_random_activation(activation):
+    x = torch.randn(3, 4)
+    assert_same_gradients(VerletNet(4, 10, activation=activation), lambda net: plain_input(net, x))
+
+
+def test_5000_layers_in_float32_give_the_same_bits():
+    x = torch.randn(2, 4)
+    assert_same_gradients(VerletNet(4, 5000), lambda net: plain_input(net, x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_hessian_free_takes_the_same_steps_when_memory_is_saved(stochastic):
+    net, (x, target) = VerletNet(4, 9, dtype=F64), torch.randn(2, 16, 4, dtype=F64)
+    twins = [net, saving_memory(net)]
+    for twin in twins:
+        optimizer = HessianFree(twin.parameters(), stochastic=stochastic)
+        for _ in range(3):
+            optimizer.step(lambda twin=twin: (((y := twin(x)) - target).square().mean(), y))
+    torch.testing.assert_close(*(twin.state_dict() for twin in twins))
+
+
+def test_function_transforms_work_when_memory_is_saved():
+    net, x = VerletNet(4, 9), torch.randn(3, 4)
+    for transform in (torch.func.jacrev, torch.func.hessian):
+        torch.testing.assert_close(*(torch.vmap(transform(each))(x) for each in (net, saving_memory(net))))
+
+
+def most_live_activations(depth, save_memory):
+    live, most = [], 0
+
+    def tanh(y):
+        nonlocal live, most
+        y = torch.tanh(y)
+        live = [storage for storage in live if storage() is not None] + [weakref.ref(y.untyped_storage())]
+        most = max(most, len(live))
+        return y
+
+    net = VerletNet(2, depth, activation=tanh, save_memory=save_memory)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        y = net(torch.randn(3, 2))
+    y.sum().backward()
+    return most + kept.count((3, 2))
+
+
+def test_memory_grows_as_the_square_root_of_depth():
+    small, large = most_live_activations(25, True), most_live_activations(400, True)
+    assert large <= 4.2 * small
+    assert large < most_live_activations(400, False) / 8
