@@ -1,8 +1,12 @@
 """Timing and result tables, shared by the benchmarks."""
 
 import csv
+import ctypes
+import math
 import platform
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -68,3 +72,23 @@ class Table:
             writer = csv.DictWriter(file, columns)
             writer.writeheader()
             writer.writerows(row | self.context for row in self.rows)
+
+
+def peak_megabytes(call: Callable[[], object], device: str | torch.device = "cpu") -> float:
+    """The most memory that `call` holds beyond what is held already: on the card, or resident (Linux)."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    if sys.platform != "linux":
+        return math.nan
+
+    def high_water() -> int:
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = high_water()
+    call()
+    return (high_water() - before) / 1e6

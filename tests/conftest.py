@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,3 +17,22 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Triton's interpreter patches the whole language anew for every helper that a kernel calls.
+
+    Once for each helper is enough, and makes the kernel tests several times faster.
+    """
+    if torch.cuda.is_available() or not find_spec("triton"):
+        return
+    from triton.runtime.interpreter import InterpretedFunction as Helper
+
+    first_call = Helper.__call__
+
+    def call(self, *args, **kwargs):
+        body = self.rewritten_fn.get(self.fn)
+        return body(*args, **kwargs) if body else first_call(self, *args, **kwargs)
+
+    Helper.__call__ = call

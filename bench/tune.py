@@ -1,0 +1,133 @@
+"""Time candidate tiles on this GPU, and write the fastest into the table that the package ships.
+
+Candidates compile in parallel. One that fails or changes the result is dropped, and one that spills ranks last.
+Without a GPU the sweep is a rehearsal in Triton's interpreter: give it TRITON_INTERPRET=1, --quick and --table.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from bench.compiled import inspect
+from bench.measure import RESULTS, Table, time_call
+from bench.tiles import compile_sample, sample, trying
+from hjtorch.kernels import plan
+
+
+def candidates(key: str) -> list[list[int]]:
+    """[own, other, depth, warps, stages]. A fused gradient needs the depth of its forward pass."""
+    family, task, widest = key.split()
+    n = int(widest.replace("inf", "64"))
+    if family.startswith("fma"):
+        shapes = [
+            (128, 4, 1),
+            (128, 8, 1),
+            (256, 4, 1),
+            (256, 8, 1),
+            (256, 8, 2),
+            (256, 4, 4),
+            (512, 16, 4),
+            (256, 16, 4),
+        ]
+        return [[own, other, 16, warps, 1] for own, other, warps in shapes]
+    if family == "few":
+        depths = [n] if widest != "inf" else [64, 128]
+        return [
+            [16, other, d, warps, s]
+            for (other, warps), d, s in product([(32, 2), (64, 4), (128, 4)], depths, [3, 4])
+        ]
+    if family == "double":
+        return [
+            [64, 32, 16, 4, 2],
+            [64, 64, 16, 4, 3],
+            [128, 64, 16, 8, 3],
+            [64, 64, 32, 4, 3],
+            [32, 32, 16, 4, 2],
+        ]
+    if task == "gradient":
+        shapes = [(64, 16, 4), (64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8)]
+        depths = [n] if widest != "inf" else [64, 128]
+        return [[own, other, d, warps, 2] for (own, other, warps), d in product(shapes, depths)]
+    if family == "stored":
+        return [[16, 64, 16, 4, 1]]
+    if widest == "inf":
+        shapes = [(64, 64, 4), (64, 128, 4), (128, 128, 8), (128, 256, 8)]
+        return [
+            [own, other, d, warps, s] for (own, other, warps), (d, s) in product(shapes, [(32, 4), (64, 3)])
+        ]
+    shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8), (256, 64, 8)]
+    return [[own, other, n, warps, 3] for own, other, warps in shapes] + [
+        [64, 64, n, 4, 2],
+        [128, 64, n, 8, 2],
+    ]
+
+
+def spills(section: str, capability: int, job: tuple[str, list[int]]) -> int | None:
+    """Compile into Triton's cache, and count the kernels that spill registers. None if it fails."""
+    with suppress(Exception), trying(section, *job):
+        return sum(inspect(kernel)["spilled"] > 0 for kernel in compile_sample(job[0], section, capability))
+
+
+def write(table: dict, path: Path) -> None:
+    path.write_text(
+        re.sub(r"\[[^]]*]", lambda tile: str(json.loads(tile[0])), json.dumps(table, indent=2)) + "\n"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", default="", help="a regular expression for the entries")
+    parser.add_argument("--quick", action="store_true", help="two candidates, at a tiny size")
+    parser.add_argument("--table", type=Path, default=plan.TABLE, help="where to write the table")
+    parser.add_argument("--output", type=Path, default=RESULTS)
+    args = parser.parse_args()
+    device = torch.device(args.device)
+    section = plan.card(device).table
+    current = plan.tiles()[section]
+    jobs = [
+        (key, list(tile))
+        for key in current
+        if re.search(args.only, key)
+        for tile in list(dict.fromkeys(map(tuple, [current[key], *candidates(key)])))[
+            : 2 if args.quick else None
+        ]
+    ]
+    spilling = [0] * len(jobs)
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+            spilling = list(pool.map(partial(spills, section, 10 * major + minor), jobs))
+
+    log, fastest, expected = Table("tune", device, args.output), {}, {}
+    for (key, tile), spilled in zip(jobs, spilling, strict=True):
+        try:
+            if spilled is None:
+                raise RuntimeError("does not compile")
+            with trying(section, key, tile):
+                call = sample(key, args.device, (40, 20, 3) if args.quick else None)
+                result = call().flatten()[:4096].double()
+                reference = expected.setdefault(key, result)
+                if not (result - reference).abs().max() <= 1e-2 * reference.abs().max():
+                    raise RuntimeError("wrong result")
+                seconds = time_call(call, device, 0.02).median
+        except Exception as error:
+            log.add(entry=key, tile=tile, dropped=str(error)[-200:])
+            continue
+        log.add(entry=key, tile=tile, ms=1e3 * seconds, spilled=spilled)
+        if key not in fastest or (spilled, seconds) < fastest[key]:
+            fastest[key], current[key] = (spilled, seconds), tile
+            write(plan.tiles(), args.table)
+
+
+if __name__ == "__main__":
+    main()

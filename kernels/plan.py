@@ -1,0 +1,159 @@
+"""How a problem is scored and tiled: the compile-time constants of every kernel.
+
+A plan's `method` is the arithmetic of the products <p, x>:
+
+    fma      n <= 16. A thread owns a few points and the neurons are broadcast to it. Nothing is padded.
+    dot      Tensor cores, on the operands as they are. Float32 is split into two TF32 terms.
+    planes   Tensor cores, on float32 operands already split into two float16 planes (see planes.py).
+    stored   The products come from memory, where the `products` kernel left a bounded number of them.
+
+The backward pass must see the very scores that the forward pass saw, and `torch.func` may regroup clouds
+and heads between the two, so the arithmetic depends only on the points, neurons and dimension of one head.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+import triton.language as tl
+from triton import cdiv, next_power_of_2
+
+TABLE = Path(__file__).with_name("tiles.json")
+
+FEW_POINTS = 32
+# Multiply-adds from which a route repays the launches that it adds.
+PLANES_WORK = 2**31
+SCREEN_WORK = 2**33
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """What tiling needs to know about a GPU. `table` names a section of tiles.json."""
+
+    table: str
+    processors: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A program holds `own` rows of one side, and walks the other side `other` rows at a time."""
+
+    task: str  # max, argmax, screen, lse or gradient
+    method: str
+    terms: int  # products per pair of coordinates: 3 for split float32, else 1
+    n: int
+    times: int
+    own: int
+    other: int
+    depth: int  # coordinates per step
+    warps: int
+    stages: int
+    real: tl.dtype  # of the accumulators
+
+    width: int  # coordinates in a row of the scored operand; planes are padded
+    pitch: int  # elements from one such row to the next
+    resident: bool  # one step covers a row, so the own tile is loaded once
+    carry: bool  # long sums leave the tensor cores, which truncate, after every step
+    axis: int  # of the score tile, along the other side
+    peeled: bool  # masks would slow the loop over the other side, so only a last, ragged tile gets them
+    grain: int  # divides the number of neurons, for vector loads of gamma
+
+
+@cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card("portable", 2)  # the interpreter
+    properties = torch.cuda.get_device_properties(device)
+    roomy = properties.major == 9 and properties.shared_memory_per_block_optin >= 227 * 1024
+    return Card("hopper" if roomy else "portable", properties.multi_processor_count)
+
+
+@cache
+def tiles() -> dict[str, dict[str, list[int]]]:
+    """section -> "family task widest_n" -> [own, other, depth, warps, stages], as bench/tune.py wrote it."""
+    return json.loads(TABLE.read_text())
+
+
+def family(dtype: torch.dtype, points: int, m: int, n: int) -> str:
+    """The family of tiles that suits one head's problem."""
+    double = dtype == torch.float64
+    if points <= FEW_POINTS and m * n >= 2**16 and not (double and n <= 16):
+        return "double" if double else "few"
+    large = points * m * n >= PLANES_WORK and min(points, m) >= 128
+    if n <= 8 or (n <= 16 and (double or (dtype == torch.float32 and not large))):
+        return "fma64" if double else "fma"
+    if dtype == torch.float32:
+        return "planes" if large else "tf32"
+    return "double" if double else "half"
+
+
+def divides_n(points: int, m: int, n: int) -> bool:
+    """Whether there are too few scores to fill a card, so that programs must share the coordinates."""
+    return n >= 2048 and cdiv(points, 64) * cdiv(m, 64) <= 32
+
+
+def screens(points: int, m: int, n: int) -> bool:
+    """Whether max-plus should find its winners from the high planes, and verify them."""
+    return n > 32 and m >= 512 and points * m * n >= SCREEN_WORK
+
+
+def entry(section: str, family: str, task: str, n: int) -> str | None:
+    """The key of the narrowest tile that serves n. `any` serves each task but the gradient."""
+    keys = (key.split() for key in tiles()[section])
+    tasks = (task,) if task == "gradient" else (task, "any")
+    fitting = [key for key in keys if key[0] == family and key[1] in tasks and n <= float(key[2])]
+    return " ".join(min(fitting, key=lambda key: float(key[2]))) if fitting else None
+
+
+@cache
+def plan(
+    card: Card,
+    family: str,
+    task: str,
+    dtype: torch.dtype,
+    n: int,
+    times: int,
+    most: int,
+    grain: int,
+    rough: bool,
+) -> Plan:
+    """The plan for a task. `most` caps the other tile; `rough` allows products at TF32 accuracy."""
+    key = entry(card.table, family, "screen" if rough and family == "planes" else task, n)
+    assert key is not None
+    own, other, depth, warps, stages = tiles()[card.table][key]
+    method = {"fma": "fma", "fma64": "fma", "planes": "planes", "stored": "stored"}.get(family, "dot")
+    terms = 3 if dtype == torch.float32 and not rough else 1
+    depth = min(depth, max(16, next_power_of_2(n)))
+    width = cdiv(n, 16) * 16 if method == "planes" else n
+    return Plan(
+        task=task,
+        method=method,
+        terms=terms,
+        n=n,
+        times=times,
+        own=own,
+        other=min(other, max(most, 4 if method == "fma" else 16)),
+        depth=depth,
+        warps=warps,
+        stages=stages,
+        real=tl.float64 if dtype == torch.float64 else tl.float32,
+        width=width,
+        pitch=2 * width if method == "planes" else n,
+        resident=n <= depth,
+        carry=terms == 3 and n > (1024 if method == "planes" else 256),
+        axis=0 if method == "fma" else 1,
+        peeled=method == "fma" or (n <= depth and family in ("planes", "half")),
+        grain=grain,
+    )
+
+
+def shares(programs: int, wanted: int, size: int, step: int, least: int) -> tuple[int, int]:
+    """Cut `size` into spans, each a multiple of `step` and about `least` or more, to get `wanted` programs.
+
+    Returns the span and how many there are.
+    """
+    count = max(1, min(wanted // programs, size // least))
+    span = -(-size // (count * step)) * step
+    return span, -(-size // span)

@@ -1,0 +1,101 @@
+"""Float32 operands as pairs of float16 planes, which tensor cores multiply at twice the rate of TF32.
+
+A value v becomes high = half(v) and low = half(v - high), 22 bits in all, and a product is high * high +
+high * low + low * high. Float16 has little range, so powers of two first balance each column between x and p,
+then bring each row's largest entry near 2^14. An entry then loses at most 2^-22 of itself or 2^-39 of that one.
+"""
+
+import triton
+import triton.language as tl
+
+from hjtorch.kernels.forward import Doubts
+from hjtorch.kernels.scores import Side, read_block
+
+
+@triton.jit
+def _powers(magnitude: tl.tensor, offset: tl.constexpr) -> tl.tuple:
+    """2^(floor(log2(magnitude)) - offset), kept normal, and its reciprocal."""
+    exponent = tl.minimum(tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23) - offset, 1), 253)
+    return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(
+        tl.float32, bitcast=True
+    )
+
+
+@triton.jit
+def _balanced(
+    rows: tl.tensor,
+    live: tl.tensor,
+    reach: tl.tensor,
+    start: tl.tensor,
+    n: tl.constexpr,
+    depth: tl.constexpr,
+    neurons: tl.constexpr,
+) -> tl.tensor:
+    k = start + tl.arange(0, depth)
+    extent = tl.load(reach + k, k < n, other=1)
+    powers = _powers(tl.where(extent < float("inf"), extent, 1), 0)
+    return read_block(rows, live, start, n, depth, True) * powers[0 + neurons][None, :]
+
+
+@triton.jit
+def _split_rows(
+    side: Side,
+    row: tl.tensor,
+    live: tl.tensor,
+    reach: tl.tensor,
+    doubts: Doubts,
+    n: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    screened: tl.constexpr,
+    neurons: tl.constexpr,
+) -> None:
+    rows = side.data + row * n
+    extent = tl.zeros((row.shape[0], depth), tl.float32)
+    for start in range(0, n, depth):
+        extent = tl.maximum(extent, tl.abs(_balanced(rows, live, reach, start, n, depth, neurons)))
+    scale, inverse = _powers(tl.max(extent, 1), 14)
+    tl.store(side.scale + row, scale, live)
+
+    squares, error_squares = tl.zeros_like(extent), tl.zeros_like(extent)
+    for start in range(0, width, depth):
+        value = _balanced(rows, live, reach, start, n, depth, neurons) * inverse[:, None]
+        high = value.to(tl.float16)
+        error = value - high.to(tl.float32)
+        k = start + tl.arange(0, depth)[None, :]
+        target = side.scored + row[:, None] * (2 * width) + k
+        tl.store(target, high, live[:, None] & (k < width))
+        tl.store(target + width, error.to(tl.float16), live[:, None] & (k < width))
+        squares += value * value
+        error_squares += error * error
+    if screened:
+        norms = tl.sqrt(tl.sum(squares, 1)) * scale, tl.sqrt(tl.sum(error_squares, 1)) * scale
+        for i in tl.static_range(2):
+            if neurons:  # as integers, lengths keep their order and NaN is the largest
+                tl.atomic_max(doubts.ceilings + i, tl.max(norms[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF))
+            else:
+                tl.store(doubts.norms + 2 * row + i, norms[i], live)
+
+
+@triton.jit
+def split(
+    points: Side,
+    neurons: Side,
+    reach: tl.tensor,
+    doubts: Doubts,
+    point_rows: int,
+    neuron_rows: int,
+    n: tl.constexpr,
+    width: tl.constexpr,
+    rows: tl.constexpr,
+    depth: tl.constexpr,
+    screened: tl.constexpr,
+) -> None:
+    """Fill in the planes and scales of both sides. `reach` [n] is the largest magnitude in each column of p."""
+    first = tl.program_id(0).to(tl.int64) * rows
+    row = first + tl.arange(0, rows)
+    if first < neuron_rows:
+        _split_rows(neurons, row, row < neuron_rows, reach, doubts, n, width, depth, screened, True)
+    else:
+        row -= tl.cdiv(neuron_rows, rows) * rows
+        _split_rows(points, row, row < point_rows, reach, doubts, n, width, depth, screened, False)
