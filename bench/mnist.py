@@ -129,6 +129,7 @@ def train_peer(name, data, processes, seconds):
     settings = Settings(batch_size=batch, distortion=0, epochs=100)
     model = build_network(settings, data.train.images.shape[1:], data.classes).to(processes.device)
     optimizer, loss_of = build(model.parameters()), Learner(model, settings, processes).loss
+    backward = not name.startswith("pytorch-minimize")
     peak, start = optimizer.param_groups[0].get("lr"), time.perf_counter()
     for images, labels in Batches(data.train, settings, processes).starting_at(0):
         if (used := (time.perf_counter() - start) / seconds) >= 1:
@@ -136,7 +137,7 @@ def train_peer(name, data, processes, seconds):
         if decays:
             optimizer.param_groups[0]["lr"] = peak * min(10 * used, (1 - used) / 0.9)
 
-        def closure(backward=not name.startswith("pytorch-minimize"), images=images, labels=labels):
+        def closure(backward=backward, images=images, labels=labels):
             loss, _ = loss_of(images, labels)
             if backward:
                 optimizer.zero_grad()

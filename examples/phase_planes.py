@@ -1,7 +1,7 @@
 """Phase planes of identical layers, after the poster of Abidi and Mang (2021).
 
-Three features go through 21 Euler layers, which spread or collapse them as K's eigenvalues dictate, and through
-21 antisymmetric layers, which keep them apart. Verlet layers hold them on bounded orbits at any depth.
+Three features go through 21 Euler layers, which spread or collapse them as K's eigenvalues dictate, and
+through 21 antisymmetric layers, which keep them apart. Verlet layers hold them on bounded orbits.
 The poster does not print its matrices; these have the three kinds of spectrum.
 """
 

@@ -80,11 +80,8 @@ class StableClassifier(nn.Module):
             require_count(name, count)
 
         like: dict[str, Any] = {"device": device, "dtype": dtype}
-        options = {
-            "step": 1 / depth,
-            "activation": torch.relu,
-            "kernel_size": 3 if images else None,
-        } | options
+        options = {"step": 1 / depth, "activation": torch.relu, **options}
+        options.setdefault("kernel_size", 3 if images else None)
         if images != (options["kernel_size"] is not None):
             raise ValueError(f"kernel_size goes with images alone; got in_shape {in_shape}. Leave it out.")
         opening, closing, features = (_image_ends if images else _vector_ends)(self.in_shape, width, like)

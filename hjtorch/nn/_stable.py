@@ -3,13 +3,15 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+
+from hjtorch.nn._recompute import recomputed
 
 State = tuple[Tensor, ...]
 Layer = tuple[Tensor, ...]
@@ -93,17 +95,18 @@ class StableNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The last layer's y, shaped as `x`."""
-        state, layers = self._start(self._batch(x)), self._layers()
-        # torch.func keeps its own record of the pass, and refuses checkpoints.
-        if self.save_memory and torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active():
-            # Recomputing from kept states repeats the forward arithmetic. Running the scheme backwards
-            # would keep fewer, but its rounding errors grow with depth. Stopping the recomputation early
-            # would leave the noise of RReLU unwritten.
-            length = math.isqrt(self.depth)
-            while len(layers) > length:
-                state = checkpoint(self._run, layers[:length], *state, use_reentrant=False, early_stop=False)
-                layers = layers[length:]
-        return self._output(self._run(layers, *state)).view(x.shape)
+        state, operands = self._start(self._batch(x)), self._stacked_operands()
+        last = self.depth
+        if self.save_memory and torch.is_grad_enabled():
+            # The backward pass needs the last stretch at once, so that one is kept.
+            last = math.isqrt(self.depth - 1) + 1
+            counts = [min(last, left) for left in range(self.depth - last, 0, -last)]
+            pieces = [[s] * (len(counts) + 1) if self.tied else s.split([*counts, last]) for s in operands]
+            *stretches, operands = zip(*pieces, strict=True)
+            for count, stretch in zip(counts, stretches, strict=True):
+                state = recomputed(partial(self._run, count, len(state)), self.activation, *state, *stretch)
+        state = self._run(last, len(state), *state, *operands)
+        return self._output(state).view(x.shape)
 
     def states(self, x: Tensor) -> Tensor:
         """The output after 0, 1, ..., depth layers: [depth + 1, *x.shape]."""
@@ -156,24 +159,29 @@ class StableNet(nn.Module):
     def _output(self, state: State) -> Tensor:
         return state[0]
 
-    def _run(self, layers: Sequence[Layer], *state: Tensor) -> State:
-        for layer in layers:
+    def _run(self, count: int, variables: int, *tensors: Tensor) -> State:
+        """`count` layers. `tensors` holds the state's variables, then those layers' stacked operands."""
+        state = tensors[:variables]
+        for layer in self._layers(count, tensors[variables:]):
             state = self._advance(state, layer)
         return state
 
     def _sweep(self, x: Tensor) -> Iterator[State]:
-        return accumulate(self._layers(), self._advance, initial=self._start(self._batch(x)))
+        layers = self._layers(self.depth, self._stacked_operands())
+        return accumulate(layers, self._advance, initial=self._start(self._batch(x)))
 
-    def _layers(self) -> list[Layer]:
-        operands = self._operands(self._by_layer(self.weight), self._by_layer(self.bias))
-        layers = list(zip(*(operand.unbind() for operand in operands), strict=True))
-        return layers * self.depth if self.tied else layers
+    def _stacked_operands(self) -> Sequence[Tensor]:
+        return self._operands(self._by_layer(self.weight), self._by_layer(self.bias))
+
+    def _layers(self, count: int, operands: Sequence[Tensor]) -> list[Layer]:
+        layers = list(zip(*(stack.unbind() for stack in operands), strict=True))
+        return layers * count if self.tied else layers
 
     def _by_layer(self, parameter: Tensor) -> Tensor:
         return parameter.unflatten(0, (-1, self.features))
 
     def _transpose(self, k: Tensor) -> Tensor:
-        """Kᵀ for each layer. An ordinary convolution with the flipped kernel is faster than a transposed one."""
+        """Kᵀ for each layer. The adjoint of a convolution is the one with the flipped kernel."""
         return k.mT if self.kernel_size is None else k.transpose(1, 2).flip(3, 4)
 
     def _operator(self, k: Tensor) -> Tensor:

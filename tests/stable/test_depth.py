@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hjtorch.nn import EulerNet, VerletNet
 from hjtorch.optim import HessianFree
@@ -84,11 +85,18 @@ def double_backward(net, x):
 
 
 @pytest.mark.parametrize("cls", NETS)
-@pytest.mark.parametrize("options", [{}, {"kernel_size": 3, "tied": True}])
+@pytest.mark.parametrize("options", [{}, {"kernel_size": 3, "tied": True}, {"activation": lambda y: y.sin()}])
 @pytest.mark.parametrize("use", [plain_input, under_autocast, second_backward, double_backward])
 def test_saving_memory_keeps_the_gradients(cls, options, use, device):
-    x = torch.randn(3, 4, 4, 4, device=device)
-    assert_same_gradients(cls(4, 11, device=device, **options), lambda net: use(net, x))
+    like = {"device": device, "dtype": torch.float32 if use is under_autocast else F64}
+    x = torch.randn(3, 4, 4, 4, **like)
+    assert_same_gradients(cls(4, 11, **like, **options), lambda net: use(net, x))
+
+
+@pytest.mark.parametrize("depth", range(1, 11))
+def test_saving_memory_at_every_depth(depth):
+    x = torch.randn(3, 4)
+    assert_same_gradients(VerletNet(4, depth), lambda net: plain_input(net, x))
 
 
 @pytest.mark.parametrize("activation", [torch.nn.PReLU(), torch.nn.RReLU()])
@@ -119,25 +127,27 @@ def test_function_transforms_work_when_memory_is_saved():
         torch.testing.assert_close(*(torch.vmap(transform(each))(x) for each in (net, saving_memory(net))))
 
 
-def most_live_activations(depth, save_memory):
+def most_live_tensors(net):
+    """The most activations that are alive at once, over a forward and a backward pass."""
     live, most = [], 0
 
-    def tanh(y):
-        nonlocal live, most
-        y = torch.tanh(y)
-        live = [storage for storage in live if storage() is not None] + [weakref.ref(y.untyped_storage())]
-        most = max(most, len(live))
-        return y
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            nonlocal live, most
+            result = func(*args, **(kwargs or {}))
+            if func in (torch.ops.aten.tanh.default, torch.ops.aten.add.Tensor) and result.shape == (3, 2):
+                live = [ref for ref in live if ref() is not None] + [weakref.ref(result.untyped_storage())]
+                most = max(most, len(live))
+            return result
 
-    net = VerletNet(2, depth, activation=tanh, save_memory=save_memory)
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
-        y = net(torch.randn(3, 2))
-    y.sum().backward()
-    return most + kept.count((3, 2))
+    with Watch():
+        net(torch.randn(3, 2)).sum().backward()
+    return most
 
 
-def test_memory_grows_as_the_square_root_of_depth():
-    small, large = most_live_activations(25, True), most_live_activations(400, True)
-    assert large <= 4.2 * small
-    assert large < most_live_activations(400, False) / 8
+@pytest.mark.parametrize("activation", [torch.tanh, lambda y: torch.tanh(y)], ids=["torch's", "a user's"])
+def test_memory_grows_as_the_square_root_of_depth(activation):
+    for depth in (16, 256):
+        net = VerletNet(2, depth, activation=activation, save_memory=True)
+        assert depth**0.5 <= most_live_tensors(net) <= 6 * depth**0.5
+    assert most_live_tensors(VerletNet(2, 256)) >= 2 * 256
