@@ -19,7 +19,7 @@ if X86:
 
 
 class BuildKernels(build_ext):
-    """Compiles kernels.cpp once for each instruction set and precision, and links them all into the module."""
+    """Compiles kernels.cpp for each instruction set and precision, and links them all into the module."""
 
     def build_extension(self, ext: Extension) -> None:
         def compile_kernels(name: str, bits: int) -> str:

@@ -61,7 +61,7 @@ void forward_cloud(Layer layer, Team team) {
                               load_first(layer.gamma + i, lanes)));
   }
   if (one_time) layer.gamma = folded, layer.theta = nullptr;
-  forward(layer, team);
+  solve(layer, team);
 }
 
 // The sum of grad * ln(sum of terms), over the points that have any term.
@@ -87,7 +87,7 @@ void backward_cloud(Layer layer, Team team, Real* grad_eps) {
   fill(team, layer.grad_gamma, layer.all_neurons(), start);
   double mean_exponent = start;
   layer.mean_exponent = &mean_exponent;
-  if (valid) backward(layer, team);
+  if (valid) solve(layer, team);
   // The derivative in eps is the entropy of the weights.
   if (grad_eps) *grad_eps = mean_log_sum(layer) - kLn2 * mean_exponent;
 }

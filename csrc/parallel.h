@@ -9,24 +9,55 @@
 namespace hj {
 namespace {
 
-// Uninitialised and aligned, with room to overrun by two vectors. A small one needs no allocation.
-template <class T = Real>
-class Buffer {
+// Each thread keeps a stack of scratch memory, since faulting in fresh pages can cost more than a call's
+// work. Nothing in it outlives a call.
+class Scratch {
  public:
-  explicit Buffer(Size count) {
-    const std::size_t bytes = count * sizeof(T) + 2 * HJ_BYTES;
-    if (bytes > sizeof local_) heap_ = ::operator new(bytes + 63);
-    data_ = reinterpret_cast<T*>(heap_ ? (reinterpret_cast<std::uintptr_t>(heap_) + 63) / 64 * 64
-                                       : reinterpret_cast<std::uintptr_t>(local_));
+  Scratch(const Scratch&) = delete;
+
+ protected:
+  __attribute__((noinline)) explicit Scratch(std::size_t bytes) {
+    thread_local Stack stack;
+    stack_ = &stack, size_ = round_up(bytes, 64);
+    if (size_ <= Stack::kSize - stack.used) {
+      if (!stack.memory) stack.memory = ::operator new(Stack::kSize + 63);
+      data_ = aligned(stack.memory) + stack.used;
+      stack.used += size_;
+    } else {
+      data_ = aligned(heap_ = ::operator new(size_ + 63));
+    }
   }
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(heap_); }
-  operator T*() const { return data_; }
+
+  ~Scratch() {
+    if (heap_) {
+      ::operator delete(heap_);
+    } else {
+      stack_->used -= size_;
+    }
+  }
+
+  char* data_;
 
  private:
-  alignas(64) char local_[1024];
+  struct Stack {
+    static constexpr std::size_t kSize = 12 << 20;
+    void* memory = nullptr;
+    std::size_t used = 0;
+    ~Stack() { ::operator delete(memory); }
+  };
+
+  static char* aligned(void* p) { return static_cast<char*>(p) + -reinterpret_cast<std::uintptr_t>(p) % 64; }
+
+  Stack* stack_;
+  std::size_t size_;
   void* heap_ = nullptr;
-  T* data_;
+};
+
+// Uninitialised and aligned, with room to overrun by two vectors. It lives in a scope, on one thread.
+template <class T = Real>
+struct Buffer : Scratch {
+  explicit Buffer(Size count) : Scratch(count * sizeof(T) + 2 * HJ_BYTES) {}
+  operator T*() const { return reinterpret_cast<T*>(data_); }
 };
 
 template <class T>

@@ -64,6 +64,11 @@ struct RunningRow {
 
   void reset() { *this = {-kInfinity, 0, 0}; }
 
+  HJ_INLINE void raise(const Layer& layer, Real best) {
+    if (sum != 0) sum *= exp2(splat((top - best) * layer.rate))[0];
+    top = best;
+  }
+
   // Takes in the scores of the neurons from `first` on. It reads to the end of their last vector.
   HJ_INLINE void absorb(const Layer& layer, const Real* scores, Size count, Size first) {
     const Size whole = (count - 1) / kLanes * kLanes;
@@ -76,14 +81,8 @@ struct RunningRow {
     const Real best = max_of(tops);
     if (at_least(nan, nan) != kAllLanes) top = Limits::quiet_NaN();
     if (best > top) {
-      if (sum != 0) sum *= exp2(splat((top - best) * layer.rate))[0];
-      top = best;
-      for (Size i = 0; layer.index; i += kLanes) {
-        if (const unsigned hits = at_least(load(scores + i), splat(best))) {
-          index = first + i + __builtin_ctz(hits);
-          break;
-        }
-      }
+      raise(layer, best);
+      if (layer.index) index = first + first_at_least(scores, best);
     }
     if (layer.smooth) {
       Vec terms = exp2((last - top) * layer.rate);

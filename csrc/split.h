@@ -37,6 +37,12 @@ void forward_by_neurons(const Layer& layer, Team team, Size parts, Order order, 
   }
 }
 
+// A few ranges for each thread even out their speeds, but each reads all neurons, so it needs `enough`
+// points.
+inline Size point_ranges(const Layer& layer, Size threads, Size enough) {
+  return threads == 1 ? 1 : threads * least(most(layer.points / (enough * threads), 1), 8);
+}
+
 template <class Forward>
 void split_forward(const Layer& layer, Team team, Order order, const Forward& method) {
   constexpr Size kMaxNeurons = 1 << 30;  // A lane holds a 32-bit index.
@@ -47,8 +53,7 @@ void split_forward(const Layer& layer, Team team, Order order, const Forward& me
     method(layer);
   } else if (fits && layer.points >= least(layer.all_neurons(), 128 * parts) &&
              layer.points >= unit * parts) {
-    // Each range of points reads all neurons, so a range should be long enough to pay for that.
-    const Size ranges = parts * least(most(layer.points / (128 * parts), 1), 8);
+    const Size ranges = point_ranges(layer, parts, 128);
     team.run(ranges, [&](Size j) { method(layer.some_points(share(layer.points, j, ranges, unit))); });
   } else if (fits && (layer.heads >= 4 * parts || layer.heads % parts == 0)) {
     team.run(parts, [&](Size j) { method(layer.some_heads(share(layer.heads, j, parts))); });

@@ -80,6 +80,17 @@ HJ_INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
+template <class Lane, int... L>
+HJ_INLINE Vec gather(Lane lane, std::integer_sequence<int, L...>) {
+  return Vec{lane(L)...};
+}
+
+// The vector of lane(0), lane(1), ...
+template <class Lane>
+HJ_INLINE Vec gather(Lane lane) {
+  return gather(lane, std::make_integer_sequence<int, kLanes>());
+}
+
 // The first 0 <= count <= kLanes entries, then zeros. It reads no further.
 HJ_INLINE Vec load_first(const Real* from, Size count) {
 #if HJ_BYTES == 64
@@ -143,6 +154,12 @@ HJ_INLINE unsigned at_least(Vec a, Vec b) {
   HJ_UNROLL for (int l = 0; l < kLanes; ++l) bits |= unsigned(a[l] >= b[l]) << l;
   return bits;
 #endif
+}
+
+// The position of the first entry that is at least `value`. There must be one.
+HJ_INLINE Size first_at_least(const Real* data, Real value) {
+  for (Size i = 0;; i += kLanes)
+    if (const unsigned hits = at_least(load(data + i), splat(value))) return i + __builtin_ctz(hits);
 }
 
 constexpr unsigned kAllLanes = (1u << kLanes) - 1;
