@@ -38,9 +38,10 @@ class Eager:
         return (s / self.eps).softmax(-1) @ self.p if self.eps else self.p[s.argmax(-1)]
 
     def laplacian(self, x, t):
-        """The short formula, which cancels."""
+        """The form that does not cancel."""
         w = (self.scores(x, t) / self.eps).softmax(-1)
-        return (w @ self.p.square().sum(-1) - (w @ self.p).square().sum(-1)) / self.eps
+        distances = torch.cdist(w @ self.p, self.p, compute_mode="donot_use_mm_for_euclid_dist")
+        return (w * distances.square()).sum(-1) / self.eps
 
 
 def value(f, x):

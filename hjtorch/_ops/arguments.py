@@ -47,19 +47,16 @@ def evaluate(
             theta = theta.reshape(1, count, neurons, t.shape[-1])
         if timed and len(leading) and leading != x.shape[:-1]:
             x = x.expand(*leading, dim)
+    traced = is_compiling() or torch._C._is_tracing()
     if isinstance(eps, Tensor):
         eps = _scalar("eps", eps, x).view(1)
-        if (
-            not is_compiling()
-            and eps.is_cpu
-            and audience((eps,)) != DISPATCHER
-            and not torch._C._is_tracing()
-        ):
+        if not traced and eps.is_cpu and audience((eps,)) != DISPATCHER:
             check_eps(eps.item())
     elif eps is not None:
         eps = max(check_eps(eps), TINY[x.dtype])
 
-    tensors = x.reshape(1, -1, dim), t, p.view(1, count, neurons, dim), theta, gamma.view(1, count, neurons)
+    x = x.reshape(1, math.prod(leading), dim)
+    tensors = x, t, p.view(1, count, neurons, dim), theta, gamma.view(1, count, neurons)
     if is_dynamo_compiling():
         from hjtorch._ops import compiled
 
@@ -71,7 +68,10 @@ def evaluate(
     shape = (*leading, *heads)
     if quantity == "momentum" or (quantity == "time_derivative" and multi_time):
         shape = (*shape, results[0].shape[-1])
-    return [result.reshape(shape) for result in results]
+    if traced:
+        return [result.reshape(shape) for result in results]
+    # Not views, which autograd would not always let the caller change in place.
+    return [torch.ops.aten._unsafe_view.default(result.contiguous(), shape) for result in results]
 
 
 def check_neurons(p: Tensor, gamma: Tensor, theta: Tensor | None) -> None:
@@ -151,8 +151,6 @@ def _reconcile(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any) -> tuple
                     "Convert one of them with .to(dtype)."
                 )
             widest = torch.promote_types(widest, a.dtype)
-    if widest is x.dtype and p.dtype is widest and not autocast:
-        return x, p, gamma, t, theta
     kept = accumulator(widest)
     rest = [a.to(widest) if isinstance(a, Tensor) and a.dtype is not kept else a for a in (gamma, t, theta)]
     return x.to(widest), p.to(widest), *rest
@@ -167,7 +165,8 @@ def _place_time(
         raise ValueError(
             f"{given} was given without {missing}. Pass both, or neither for a layer with no time."
         )
-    leading, wide = x.shape[:-1], accumulator(x.dtype)
+    leading: tuple[int, ...] = x.shape[:-1]
+    wide = accumulator(x.dtype)
     times = theta.shape[-1] if multi_time else 1
     if not isinstance(t, Tensor):
         if type(t) is not float and not isinstance(t, Real | torch.SymFloat | torch.SymInt):
@@ -196,7 +195,7 @@ def _place_time(
     ):
         terms = theta.to(wide) * t.reshape(-1)
         return leading, None, None, gamma + (terms.sum(-1) if multi_time else terms)
-    return leading, t.expand(*leading, times).reshape(1, -1, times), theta, gamma
+    return leading, t.expand(*leading, times).reshape(1, math.prod(leading), times), theta, gamma
 
 
 def fold(gamma: Tensor, theta: Tensor, t: Any) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hjtorch._ops import dense
-from hjtorch._ops.layout import INPUTS, narrow, select, spread, sweep, template
+from hjtorch._ops.layout import INPUTS, narrow, select, spread, sweep, template, with_tensor_eps
 from hjtorch._ops.rule import Rule, define, forward_rule, saved, wanted
 
 
@@ -22,6 +22,7 @@ class _Program(NamedTuple):
     function: Callable[..., Sequence[Tensor]]
     inputs: str
     outputs: str
+    width: Callable[[int, int], int] | None
 
 
 def step(name: str, flags: Sequence[bool]) -> str:
@@ -31,16 +32,18 @@ def step(name: str, flags: Sequence[bool]) -> str:
 @cache
 def _program(spec: str) -> _Program:
     earlier, _, last = spec.rpartition("/")
-    name, digits = last.split()
-    flags = [digit == "1" for digit in digits]
+    name, _, digits = last.partition(" ")
+    flags, with_direction = [digit == "1" for digit in digits], f"{INPUTS}v{INPUTS}"
     if name == "laplacian":
-        return _Program(partial(dense.laplacian, flags), INPUTS, "v")
+        return _Program(dense.laplacian, INPUTS, "v", max)
+    if name == "winners_slope":
+        return _Program(dense.winners_slope, with_direction, "v", dense.winners_width)
     if name == "curvature":
-        return _Program(partial(dense.curvature, flags), f"{INPUTS}v{INPUTS}", select(f"{INPUTS}v", flags))
-    function, inputs, outputs = _program(earlier)
+        return _Program(partial(dense.curvature, flags), with_direction, select(f"{INPUTS}v", flags), None)
+    function, inputs, outputs, width = _program(earlier)
     if name == "reverse":
-        return _Program(partial(_reverse, function, flags), inputs + outputs, select(inputs, flags))
-    return _Program(partial(_forward, function, flags), inputs + select(inputs, flags), outputs)
+        return _Program(partial(_reverse, function, flags), inputs + outputs, select(inputs, flags), width)
+    return _Program(partial(_forward, function, flags), inputs + select(inputs, flags), outputs, width)
 
 
 def _record(function: Callable, flags: Sequence[bool], tensors: Sequence[Any]) -> tuple[Any, list[Tensor]]:
@@ -83,10 +86,10 @@ def _shapes(spec: str, tensors: Sequence[Any]) -> list[Tensor]:
 def _kernel(spec: str, tensors: Sequence[Any]) -> list[Tensor]:
     if tensors[0].numel() == 0 or tensors[0].is_meta:
         return [result.zero_() for result in _shapes(spec, tensors)]
-    program = _program(spec)
+    function, inputs, outputs, width = _program(spec)
+    constants = [a.detach() if torch.is_tensor(a) and a.requires_grad else a for a in tensors]
     with torch.no_grad():
-        results = sweep(*program, [None if a is None else a.detach() for a in tensors])
-    return narrow(results, program.outputs, tensors)
+        return narrow(sweep(function, inputs, outputs, constants, width), outputs, tensors)
 
 
 _operator = define("chunked(str spec, Tensor?[] tensors) -> Tensor[]", _kernel, _shapes)
@@ -95,7 +98,7 @@ _operator = define("chunked(str spec, Tensor?[] tensors) -> Tensor[]", _kernel, 
 class Chunked(Rule):
     @staticmethod
     def kinds(spec: str) -> tuple[str, str]:
-        return _program(spec)[1:]
+        return _program(spec)[1:3]
 
     @staticmethod
     def compute(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
@@ -103,7 +106,7 @@ class Chunked(Rule):
 
     @staticmethod
     def dispatch(spec: str, *tensors: Any) -> Sequence[Tensor]:
-        return _operator(spec, tensors)
+        return _operator(spec, with_tensor_eps(tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple:

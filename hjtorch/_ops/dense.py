@@ -6,10 +6,14 @@ Shapes are those of `backend.py`. Scores and weights are [C, B, H, m].
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# With no more neurons than this, a matrix product with all of them is cheaper than gathering the winners.
+FEW_NEURONS = 16
 
 
 def total(*terms: Tensor | None) -> Any:
@@ -18,41 +22,58 @@ def total(*terms: Tensor | None) -> Any:
     return reduce(torch.add, present) if present else None
 
 
-def scores(x: Tensor, t: Tensor | None, p: Tensor, theta: Tensor | None, gamma: Tensor) -> Tensor:
-    flat = torch.baddbmm(-gamma.flatten(1)[:, None], x, p.flatten(1, 2).mT)
-    if t is not None and theta is not None:
-        flat = torch.baddbmm(flat, -t, theta.flatten(1, 2).mT)
-    return flat.unflatten(2, p.shape[1:3])
+def scores(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor) -> Tensor:
+    return _bilinear(gamma, [(x, p, 1), (t, theta, -1)])
 
 
-def exponents(s: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
-    """(s - top) / eps, and top [C, B, H, 1]: the largest score, held constant.
+def _bilinear(gamma: Tensor, terms: Sequence[tuple[Any, Any, int]]) -> Tensor:
+    """The sum of sign * <points, neurons> over the terms that have both, minus gamma. With none, B is 1."""
+    clouds, heads, count = gamma.shape
+    flat, scale = gamma.reshape(clouds, 1, heads * count), -1
+    for points, neurons, sign in terms:
+        if points is not None and neurons is not None:
+            flat, scale = torch.baddbmm(flat, points, neurons.flatten(1, 2).mT, beta=scale, alpha=sign), 1
+    return (flat if scale == 1 else -flat).view(clouds, -1, heads, count)
+
+
+def column(eps: float | Tensor) -> Any:
+    """eps, or a change in it, shaped to meet the scores."""
+    return eps.view(-1, 1, 1, 1) if isinstance(eps, Tensor) else eps
+
+
+def exponents(s: Tensor, top: Tensor, eps: float | Tensor) -> Tensor:
+    """(s - top) / eps, in place of s, where top [C, B, H, 1] is the largest score, held constant.
 
     Exponents too low to matter become one finite number whose exponential is 0. That keeps 0 * inf out of
     every derivative, and slow subnormal numbers out of the matrix products.
     """
-    eps = eps[:, None, None, None]
-    fixed = torch.where(eps > 0, eps.detach(), math.nan)
+    limits, eps = torch.finfo(s.dtype), column(eps)
+    fixed = torch.where(eps > 0, eps.detach(), math.nan) if isinstance(eps, Tensor) else eps
+    z = torch.threshold_(s.sub_(top.clamp(min=limits.min)).div_(fixed), 0.8 * math.log(limits.tiny), -1e3)
+    return z * (fixed / eps) if isinstance(eps, Tensor) and eps.requires_grad else z
+
+
+def weights(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any) -> tuple[Tensor, ...]:
+    """The softmax weights, their exponents, and where [C, B, H, 1] every neuron is ignored."""
+    s = scores(x, t, p, theta, gamma)
     top = s.detach().amax(-1, keepdim=True)
-    z = (s - top.masked_fill(top == -math.inf, 0)).div_(fixed)
-    z = torch.threshold(z, 0.8 * math.log(torch.finfo(s.dtype).tiny), -1e3)
-    return z * (fixed / eps) if eps.requires_grad else z, top
+    z = exponents(s, top, eps)
+    return z.softmax(-1), z, top.isneginf()
 
 
 def entropy(w: Tensor, z: Tensor) -> Tensor:
-    """-sum w log w, the derivative of log-sum-exp in eps. The largest weight is exp(max z) / sum exp z."""
-    best, index = w.max(-1, keepdim=True)
-    return (z.gather(-1, index) - best.log()).squeeze(-1) - (w * z).sum(-1)
+    """-sum w log w [C, B, H, 1], the derivative of log-sum-exp in eps."""
+    return z.exp().sum(-1, keepdim=True).clamp(min=0.5).log() - (w * z).sum(-1, keepdim=True)
 
 
 def pull_back(a: Tensor, x: Any, t: Any, p: Any, theta: Any, needs: Sequence[bool]) -> list[Tensor | None]:
     """Gradients of sum(a * scores) in x, t, p, theta and gamma. A factor that is None gives None."""
-    flat, neurons = a.flatten(2), a.shape[2:]
+    flat, neurons = a.flatten(2), (a.shape[0], *a.shape[2:])
     return [
-        flat @ p.flatten(1, 2) if needs[0] and p is not None else None,
-        -(flat @ theta.flatten(1, 2)) if needs[1] and theta is not None else None,
-        (flat.mT @ x).unflatten(1, neurons) if needs[2] and x is not None else None,
-        -(flat.mT @ t).unflatten(1, neurons) if needs[3] and t is not None else None,
+        flat.bmm(p.flatten(1, 2)) if needs[0] and p is not None else None,
+        -flat.bmm(theta.flatten(1, 2)) if needs[1] and theta is not None else None,
+        x.mT.bmm(flat).mT.view(*neurons, -1) if needs[2] and x is not None else None,
+        -t.mT.bmm(flat).mT.view(*neurons, -1) if needs[3] and t is not None else None,
         -a.sum(1) if needs[4] else None,
     ]
 
@@ -60,11 +81,10 @@ def pull_back(a: Tensor, x: Any, t: Any, p: Any, theta: Any, needs: Sequence[boo
 def gradient(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
     """Log-sum-exp's gradients in x, t, p, theta, gamma and eps, from these six and that of the value."""
     x, t, p, theta, gamma, eps, grad = tensors
-    z, top = exponents(scores(x, t, p, theta, gamma), eps)
-    w = z.softmax(-1)
-    grad = grad.masked_fill(top[..., 0] == -math.inf, 0)
-    results = pull_back(w * grad[..., None], x, t, p, theta, needs)
-    results.append((grad * entropy(w, z)).sum((1, 2)) if needs[5] else None)
+    w, z, ignored = weights(x, t, p, theta, gamma, eps)
+    grad = grad.unsqueeze(-1).masked_fill(ignored, 0)
+    results = pull_back(w * grad, x, t, p, theta, needs)
+    results.append((grad * entropy(w, z)).sum((1, 2, 3)) if needs[5] else None)
     return [result for result in results if result is not None]
 
 
@@ -75,57 +95,89 @@ def curvature(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
     is symmetric, so this is both the forward and the reverse derivative of `gradient`.
     """
     x, t, p, theta, gamma, eps, grad, dx, dt, dp, dtheta, dgamma, deps = tensors
-    z, top = exponents(scores(x, t, p, theta, gamma), eps)
-    w = z.softmax(-1)
-    ignored = top[..., 0] == -math.inf
-
-    ds = (torch.zeros_like(gamma) if dgamma is None else -dgamma).flatten(1)[:, None]
-    for left, right, sign in (dx, p, 1), (x, dp, 1), (dt, theta, -1), (t, dtheta, -1):
-        if left is not None and right is not None:
-            ds = torch.baddbmm(ds, sign * left, right.flatten(1, 2).mT)
-    ds = ds.unflatten(2, p.shape[1:3])
-    mean = (w * ds).sum(-1)
+    w, z, ignored = weights(x, t, p, theta, gamma, eps)
+    terms = [(dx, p, 1), (x, dp, 1), (dt, theta, -1), (t, dtheta, -1)]
+    ds = _bilinear(torch.zeros_like(gamma) if dgamma is None else dgamma, terms)
+    mean = (w * ds).sum(-1, keepdim=True)
 
     results: list[Tensor | None] = [None] * 6
     if any(needs[:6]):
-        grad = grad.masked_fill(ignored, 0)
-        centred = ds - mean[..., None]
+        centred = ds - mean
         if deps is not None:
-            centred = centred - (z - (w * z).sum(-1, keepdim=True)) * deps[:, None, None, None]
-        weighted = w * grad[..., None]
-        change = (weighted * centred).div_(eps[:, None, None, None])
+            centred -= (z - (w * z).sum(-1, keepdim=True)) * column(deps)
+        weighted = w * grad.unsqueeze(-1).masked_fill(ignored, 0)
+        change = (weighted * centred).div_(column(eps))
         through_weights = pull_back(change, x, t, p, theta, needs)
         through_factors = pull_back(weighted, dx, dt, dp, dtheta, (*needs[:4], False))
         results = [total(*pair) for pair in zip(through_weights, through_factors, strict=True)]
         results.append(-(change * z).sum((1, 2, 3)) if needs[5] else None)
     if needs[6]:
-        slope = mean if deps is None else mean + deps[:, None, None] * entropy(w, z)
-        results.append(slope.masked_fill(ignored, 0))
+        slope = mean if deps is None else mean + column(deps) * entropy(w, z)
+        results.append(slope.masked_fill(ignored, 0).squeeze(-1))
     return [result for result in results if result is not None]
 
 
-def laplacian(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
+def laplacian(*tensors: Any) -> list[Tensor]:
     """The variance of p under log-sum-exp's weights, over eps.
 
     E|p|^2 - |E p|^2 cancels where one weight is nearly 1, and where the p are close together. So the moments
     are taken about the winner, whose own term is then exactly 0, from centred p and in float64.
     """
     x, t, p, theta, gamma, eps = tensors
-    z, top = exponents(scores(x, t, p, theta, gamma), eps)
+    s = scores(x, t, p, theta, gamma)
+    top, index = s.detach().max(-1, keepdim=True)
+    w = exponents(s, top, eps).softmax(-1)
     wide = torch.float32 if x.device.type == "mps" else torch.float64
-    w = z.softmax(-1).transpose(1, 2)  # [C, H, B, m]
-    index = w.detach().max(-1, keepdim=True).indices
-    others = w.scatter(-1, index, 0).to(wide)
-    p = p.to(wide)
-    p = p - p.gather(2, gamma.argmin(-1)[..., None, None].expand(-1, -1, 1, p.shape[-1])).detach()
-    winner = p.gather(2, index.expand(-1, -1, -1, p.shape[-1]))
-    mass, first = others.sum(-1, keepdim=True), others @ p
-    second = others @ p.square().sum(-1, keepdim=True)
-    offset = first - mass * winner
-    variance = second[..., 0] - (winner * (first + offset) + offset.square()).sum(-1)
-    return [(variance.mT.to(x.dtype) / eps[:, None, None]).masked_fill(top[..., 0] == -math.inf, 0)]
+    others = w.to(wide, copy=True).scatter_(-1, index, 0).transpose(1, 2)  # [C, H, B, m]
+    p = p.to(wide) - of_winners(p.detach(), gamma.argmin(-1)[:, None]).transpose(1, 2)
+    winner = of_winners(p, index.squeeze(-1)).transpose(1, 2)
+    first, second = others @ p, others @ (p * p).sum(-1, keepdim=True)
+    offset = first - others.sum(-1, keepdim=True) * winner
+    variance = second - (winner * (first + offset) + offset * offset).sum(-1, keepdim=True)
+    return [(variance.transpose(1, 2).to(x.dtype) / column(eps)).masked_fill(top == -math.inf, 0).squeeze(-1)]
 
 
 def of_winners(parameter: Tensor, index: Tensor) -> Tensor:
     """Each winner's row of `parameter` [C, H, m, k], as [C, B, H, k]."""
     return parameter.transpose(1, 2).gather(1, index[..., None].expand(-1, -1, -1, parameter.shape[-1]))
+
+
+def winners_width(neurons: int, dim: int) -> int:
+    """How many numbers the two functions below hold for a point and a head."""
+    return neurons if neurons <= FEW_NEURONS else dim
+
+
+def winners_gradient(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
+    """Max-plus's gradients in x, t, p, theta and gamma, from these five, the value's, and the index."""
+    x, t, p, theta, gamma, grad, index = tensors
+    grad = grad.unsqueeze(-1)
+    if p.shape[2] <= FEW_NEURONS:
+        chosen = grad.new_zeros(*index.shape, p.shape[2]).scatter_(-1, index.unsqueeze(-1), grad)
+        return [result for result in pull_back(chosen, x, t, p, theta, needs) if result is not None]
+
+    def scatter(terms: Tensor) -> Tensor:
+        sums, terms = terms.new_zeros(*gamma.shape, terms.shape[-1]), terms.transpose(1, 2)
+        return sums.scatter_add_(2, index.mT.unsqueeze(-1).expand_as(terms), terms)
+
+    rules = (
+        lambda: (grad * of_winners(p, index)).sum(2),
+        lambda: -(grad * of_winners(theta, index)).sum(2),
+        lambda: scatter(grad * x.unsqueeze(2)),
+        lambda: scatter(-grad * t.unsqueeze(2)),
+        lambda: scatter(-grad).squeeze(-1),
+    )
+    return [rule() for rule in compress(rules, needs)]
+
+
+def winners_slope(*tensors: Any) -> list[Tensor]:
+    """How max-plus changes along a direction, from the tensors of `curvature` with the index for grad."""
+    x, t, p, theta, gamma, _, index, dx, dt, dp, dtheta, dgamma, _ = tensors
+    terms = [(dx, p, 1), (x, dp, 1), (dt, theta, -1), (t, dtheta, -1)]
+    if p.shape[2] <= FEW_NEURONS:
+        ds = _bilinear(torch.zeros_like(gamma) if dgamma is None else dgamma, terms)
+        return [ds.expand(*index.shape, -1).gather(-1, index.unsqueeze(-1)).squeeze(-1)]
+    slope = x.new_zeros(index.shape) if dgamma is None else -dgamma.mT.gather(1, index)
+    for points, neurons, sign in terms:
+        if points is not None and neurons is not None:
+            slope = slope.add((points.unsqueeze(2) * of_winners(neurons, index)).sum(-1), alpha=sign)
+    return [slope]

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from hjtorch._ops.choice import backend_for, load
 from hjtorch._ops.chunked import Chunked, step
-from hjtorch._ops.dense import of_winners, total
-from hjtorch._ops.layout import INPUTS, accumulator, select, spread, template
-from hjtorch._ops.reference import eps_per_cloud
-from hjtorch._ops.rule import Rule, define, forward_rule, save, saved, wanted
+from hjtorch._ops.dense import total
+from hjtorch._ops.layout import INPUTS, accumulator, select, spread, template, with_tensor_eps
+from hjtorch._ops.rule import DISPATCHER, Rule, audience, define, forward_rule, save, saved, wanted
 
 _TENSORS = "Tensor x, Tensor? t, Tensor p, Tensor? theta, Tensor gamma, Tensor? eps"
 _SLOPE = (False,) * 6 + (True,)
@@ -52,13 +51,11 @@ def _gradient(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
     return [result for result in results if result is not None]
 
 
-def with_tensor_eps(tensors: Sequence[Any]) -> list[Any]:
-    """The same arguments with no float among them, as operators and chunked formulas take them."""
-    return [eps_per_cloud(a, tensors[0]) if type(a) is float else a for a in tensors]
-
-
 def state_of(tensors: Sequence[Any]) -> tuple[Tensor, ...]:
     """The value and the state as constants, for a call of `Gradient`."""
+    if audience(tensors) != DISPATCHER:
+        with torch.no_grad():
+            return reduce(*tensors)
     return Reduce.call(None, *(a.detach() if isinstance(a, Tensor) else a for a in tensors))
 
 
@@ -147,8 +144,7 @@ def _curvature(
     if not any(needs) or all(part is None for part in direction):
         return (None,) * 7
     if inputs[5] is not None:
-        tensors = with_tensor_eps(inputs)
-        return spread(Chunked.call(step("curvature", needs), *tensors, grad, *direction), needs)
+        return spread(Chunked.call(step("curvature", needs), *inputs, grad, *direction), needs)
 
     # A winner's score is bilinear, so each gradient is linear in the opposite factor: x in p, t in theta.
     crossed = (*(needs[k] and direction[k ^ 2] is not None for k in range(4)), False, False)
@@ -158,22 +154,8 @@ def _curvature(
             a.detach() if d is None and a is not None else d for a, d in zip(inputs, direction, strict=True)
         ]
         changes = Gradient.call(crossed, *factors, grad, state)
-    return *spread(changes, crossed), _winners_slope(inputs, state, direction) if needs[6] else None
-
-
-def _winners_slope(inputs: Sequence[Any], index: Tensor, direction: Sequence[Any]) -> Tensor:
-    x, t, p, theta, *_ = inputs
-    dx, dt, dp, dtheta, dgamma, _ = direction
-    wide = accumulator(x.dtype)
-
-    def inner(points: Tensor | None, neurons: Tensor | None) -> Tensor | None:
-        if points is None or neurons is None:
-            return None
-        return (points[:, :, None].to(wide) * of_winners(neurons, index)).sum(-1)
-
-    bias = None if dgamma is None else dgamma.mT.gather(1, index)
-    lost = total(inner(dt, theta), inner(t, dtheta), bias)
-    return total(inner(dx, p), inner(x, dp), None if lost is None else -lost).to(x.dtype)
+    slope = Chunked.call("winners_slope", *inputs, state, *direction)[0] if needs[6] else None
+    return *spread(changes, crossed), slope
 
 
 _reduce_operator = define(

@@ -30,6 +30,14 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
+def with_tensor_eps(tensors: Sequence[Any]) -> list[Any]:
+    """The same arguments with eps as a tensor, which is how a registered operator takes it."""
+    x = tensors[0]
+    return [
+        x.new_full(x.shape[:1], a, dtype=accumulator(x.dtype)) if type(a) is float else a for a in tensors
+    ]
+
+
 def select(kinds: str, needs: Sequence[bool]) -> str:
     return "".join(compress(kinds, needs))
 
@@ -50,22 +58,29 @@ def template(kind: str, tensors: Sequence[Any]) -> tuple[Sequence[int], torch.dt
 
 
 def sweep(
-    function: Callable[..., Sequence[Tensor]], inputs: str, outputs: str, tensors: Sequence[Any]
+    function: Callable[..., Sequence[Tensor]],
+    inputs: str,
+    outputs: str,
+    tensors: Sequence[Any],
+    width: Callable[[int, int], int] | None = None,
 ) -> list[Tensor]:
-    """Apply `function` to chunks of clouds and points in float32 or better, and join its results."""
+    """Apply `function` to chunks of clouds and points in float32 or better, and join its results.
+
+    `width(m, n)` is how many numbers the function holds for a point and a head, if that is not m.
+    """
     x, p = tensors[0], tensors[2]
     (clouds, points, dim), (_, heads, neurons, _) = x.shape, p.shape
-    budget = CPU_CHUNK if x.is_cpu else DEVICE_CHUNK
-    # With fewer rows than this, reading p would cost more than the scores do.
-    rows = min(points, max(budget // (heads * neurons), min(dim, 128)))
-    group = max(1, budget // (rows * heads * neurons))
+    budget, held = CPU_CHUNK if x.is_cpu else DEVICE_CHUNK, width(neurons, dim) if width else neurons
+    # With fewer rows than the second number, reading p would cost more than the chunk does.
+    rows = min(points, max(budget // (heads * held), min(neurons * dim // held, 128)))
+    group = max(1, budget // (rows * heads * held))
     wide = accumulator(x.dtype)
 
-    def widen(tensor: Tensor | None) -> Tensor | None:
-        return tensor if tensor is None or tensor.dtype is wide else tensor.to(wide)
+    def widen(a: Any) -> Any:
+        return a.to(wide) if isinstance(a, Tensor) and a.dtype not in (wide, torch.int64) else a
 
-    def cut(tensor: Tensor | None, *where: slice) -> Tensor | None:
-        return None if tensor is None else widen(tensor[where])
+    def cut(a: Any, *where: slice) -> Any:
+        return widen(a[where]) if isinstance(a, Tensor) else a
 
     results: list[Tensor] = []
     autocast = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
@@ -78,7 +93,7 @@ def sweep(
             for start in range(0, points, rows):
                 b = slice(start, start + rows)
                 chunk = zip(inputs, tensors, shared, strict=True)
-                parts = function(*(cut(a, c, b) if k in PER_POINT else held for k, a, held in chunk))
+                parts = function(*(cut(a, c, b) if k in PER_POINT else whole for k, a, whole in chunk))
                 if not results:
                     results = [
                         part.new_empty(clouds, points, *part.shape[2:])
@@ -96,4 +111,6 @@ def sweep(
 
 def narrow(results: Sequence[Tensor], kinds: str, tensors: Sequence[Any]) -> list[Tensor]:
     """The results of `sweep` in the dtypes of their kinds."""
+    if tensors[0].itemsize >= 4:
+        return list(results)
     return [result.to(template(kind, tensors)[1]) for kind, result in zip(kinds, results, strict=True)]

@@ -2,9 +2,10 @@
 
 "value" and "index" [C, B, H]    "momentum" [C, B, H, n]    "time_derivative" [C, B, H, N]
 "laplacian" [C, B, H]
+
+There is one cloud, and axes of length 1 may be missing.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from hjtorch._ops import dense
 from hjtorch._ops.chunked import Chunked
-from hjtorch._ops.fused import Gradient, Reduce, reduce, state_of, with_tensor_eps
+from hjtorch._ops.fused import Gradient, Reduce, reduce, state_of
 from hjtorch._ops.layout import accumulator
 from hjtorch._ops.rule import NOBODY, audience
 
@@ -26,7 +27,7 @@ def evaluate(quantity: str, *tensors: Any) -> tuple[Tensor, ...]:
     if quantity in ("value", "index"):
         return Reduce.call(None, *tensors)[: 1 + (quantity == "index")]
     if quantity == "laplacian":
-        return Chunked.call("laplacian 1", *with_tensor_eps(tensors))
+        return Chunked.call("laplacian", *tensors)
     return (_derivative(quantity == "momentum", *tensors),)
 
 
@@ -39,17 +40,17 @@ def _derivative(in_space: bool, x: Tensor, t: Any, p: Tensor, theta: Any, gamma:
             if isinstance(a, Tensor):
                 tensors[k] = a.transpose(0, 1) if 2 <= k <= 4 else a.expand(heads, *a.shape[1:])
     value, state = state_of(tensors)
-    ones = torch.where(value.isnan(), math.nan, torch.ones_like(value))
+    ones = value.clamp(1, 1)  # NaN stays NaN.
     (result,) = Gradient.call((in_space, not in_space, False, False, False, False), *tensors, ones, state)
-    return result.transpose(0, 1).to(x.dtype)[None]
+    return (result.transpose(0, 1) if heads > 1 else result).to(x.dtype)
 
 
 def _portable(quantity: str, *tensors: Any) -> tuple[Tensor, ...]:
     """The same from torch's own operators, so that an exported model runs without this package."""
     dtype = tensors[0].dtype
-    wide = [None if a is None else a.to(accumulator(dtype)) for a in with_tensor_eps(tensors)]
+    wide = [a.to(accumulator(dtype)) if isinstance(a, Tensor) else a for a in tensors]
     if quantity == "laplacian":
-        return (dense.laplacian((), *wide)[0].to(dtype),)
+        return (dense.laplacian(*wide)[0].to(dtype),)
     return _from_scores(quantity, dtype, *wide)
 
 
@@ -62,7 +63,6 @@ def _from_scores(quantity: str, dtype: torch.dtype, *tensors: Any) -> tuple[Tens
         if quantity == "index":
             return value.to(dtype), index
         return ((value if quantity == "value" else dense.of_winners(slopes, index)).to(dtype),)
-    eps = eps.reshape(())
     if quantity == "value":
         return ((eps * (s / eps).logsumexp(-1)).to(dtype),)
     return (((s / eps).softmax(-1).transpose(1, 2) @ slopes).transpose(1, 2).to(dtype),)

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from hjtorch._ops import dense
 from hjtorch._ops.backend import Gradients
-from hjtorch._ops.layout import CPU_CHUNK, INPUTS, accumulator, narrow, select, spread, sweep
-
-
-def eps_per_cloud(eps: float | Tensor, x: Tensor) -> Tensor:
-    return eps if isinstance(eps, Tensor) else x.new_full(x.shape[:1], eps, dtype=accumulator(x.dtype))
+from hjtorch._ops.layout import CPU_CHUNK, INPUTS, narrow, select, spread, sweep
 
 
 def max_plus(
@@ -39,36 +35,21 @@ def max_plus_backward(
     gamma: Tensor,
     needs: Sequence[bool],
 ) -> Gradients:
-    wide = accumulator(x.dtype)
-    grad = grad.to(wide)[..., None]
-
-    def gather(parameter: Tensor) -> Tensor:
-        return (grad * dense.of_winners(parameter, index)).sum(2)
-
-    def scatter(terms: Tensor) -> Tensor:
-        sums = terms.new_zeros(*gamma.shape, terms.shape[-1])
-        terms = terms.transpose(1, 2)
-        return sums.scatter_add_(2, index.mT[..., None].expand_as(terms), terms)
-
-    rules = (
-        lambda: gather(p).to(x.dtype),
-        lambda: -gather(theta).to(t.dtype),
-        lambda: scatter(grad * x[:, :, None]).to(p.dtype),
-        lambda: scatter(-grad * t[:, :, None]).to(theta.dtype),
-        lambda: scatter(-grad).squeeze(-1).to(gamma.dtype),
-    )
-    return tuple(rule().contiguous() if need else None for rule, need in zip(rules, needs, strict=True))
+    tensors, kinds = (x, t, p, theta, gamma, grad, index), select("xtphg", needs)
+    results = sweep(partial(dense.winners_gradient, needs), "xtphgvv", kinds, tensors, dense.winners_width)
+    return spread(narrow(results, kinds, tensors), needs)
 
 
 def log_sum_exp(
     x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: float | Tensor
 ) -> tuple[Tensor, Tensor]:
     def reduce(*chunk: Any) -> tuple[Tensor, Tensor]:
-        z, top = dense.exponents(dense.scores(*chunk[:5]), chunk[5])
-        mass = z.exp_().sum(-1, keepdim=True)
-        return (top + chunk[5][:, None, None, None] * mass.log())[..., 0], torch.cat([top, mass], -1)
+        s = dense.scores(*chunk[:5])
+        top = s.amax(-1, keepdim=True)
+        mass = dense.exponents(s, top, chunk[5]).exp_().sum(-1, keepdim=True)
+        return (top + dense.column(chunk[5]) * mass.log()).squeeze(-1), torch.cat([top, mass], -1)
 
-    value, state = sweep(reduce, INPUTS, "vv", (x, t, p, theta, gamma, eps_per_cloud(eps, x)))
+    value, state = sweep(reduce, INPUTS, "vv", (x, t, p, theta, gamma, eps))
     return value.to(x.dtype), state
 
 
@@ -84,7 +65,7 @@ def log_sum_exp_backward(
     needs: Sequence[bool],
 ) -> Gradients:
     # The state goes unused: a matrix product need not round as it did in the forward pass.
-    tensors, kinds = (x, t, p, theta, gamma, eps_per_cloud(eps, x), grad), select(INPUTS, needs)
+    tensors, kinds = (x, t, p, theta, gamma, eps, grad), select(INPUTS, needs)
     results = sweep(partial(dense.gradient, needs), INPUTS + "v", kinds, tensors)
     return spread(narrow(results, kinds, tensors), needs)
 

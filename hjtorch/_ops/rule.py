@@ -181,7 +181,8 @@ def forward_rule(rule: Callable) -> Callable:
 
     @wraps(rule)
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        with forward_ad._set_fwd_grad_enabled(True):
+        recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with forward_ad._set_fwd_grad_enabled(True), torch.set_grad_enabled(recording):
             primals = [forward_ad.unpack_dual(a, level=0)[0] if torch.is_tensor(a) else a for a in saved(ctx)]
             return rule(ctx.spec, primals, tangents)
 

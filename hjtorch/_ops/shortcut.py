@@ -28,7 +28,7 @@ def value(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any) -> 
                 return result
         if seen_by != DISPATCHER and _usual(x, p, gamma, t, theta, eps):
             if seen_by == NOBODY:
-                return _forward(x, t, p, theta, gamma, eps, False)[0]
+                return _forward(x, p, _lay_out(x, t, p, theta, gamma), eps, False)[0]
             return _record(x, t, p, theta, gamma, eps)
     return arguments.evaluate("value", x, p, gamma, t, theta, eps)[0]
 
@@ -63,8 +63,10 @@ def _lay_out(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor) -> tuple[A
     return x.reshape(1, -1, dim), t, p.view(1, -1, neurons, dim), theta, gamma.view(1, -1, neurons)
 
 
-def _forward(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any, indexed: bool) -> Any:
-    result, state = reduce(*_lay_out(x, t, p, theta, gamma), eps, indexed)  # type: ignore[call-arg]
+def _forward(
+    x: Tensor, p: Tensor, tensors: tuple[Any, ...], eps: Any, indexed: bool
+) -> tuple[Tensor, Tensor]:
+    result, state = reduce(*tensors, eps, indexed)  # type: ignore[call-arg]
     # Resized, not viewed: autograd would not let the caller change a view in place.
     return (result.detach() if result._is_view() else result).resize_((*x.shape[:-1], *p.shape[:-2])), state
 
@@ -74,24 +76,28 @@ class HJLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any) -> Tensor:
-        result, state = _forward(x, t, p, theta, gamma, eps, True)
+        tensors = _lay_out(x, t, p, theta, gamma)
+        result, state = _forward(x, p, tensors, eps, True)
         timed = isinstance(t, Tensor)
         ctx.time, ctx.eps = None if timed else t, eps
-        ctx.save_for_backward(x, t if timed else None, p, theta, gamma, state)
+        ctx.save_for_backward(x, t if timed else None, p, theta, gamma, tensors[4], state)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:  # type: ignore[override]
-        *inputs, state = ctx.saved_tensors
+        *inputs, bias, state = ctx.saved_tensors
         x, t, p, theta, gamma = inputs
         time = ctx.time
         needs = wanted(ctx, ctx.needs_input_grad, inputs)
         asked = needs if time is None else (needs[0], False, needs[2], False, needs[3] or needs[4], False)
         if not any(asked):
             return (None,) * 6
-        tensors = _lay_out(x, t if time is None else time, p, theta, gamma)
+        if time is None or torch.is_grad_enabled():
+            tensors = _lay_out(x, t if time is None else time, p, theta, gamma)
+        else:
+            tensors = _lay_out(x, None, p, None, bias)
         found = iter(Gradient.call(asked, *tensors, ctx.eps, grad.reshape(state.shape[:3]), state))
-        grads = [next(found).view_as(a) if need else None for a, need in zip(inputs, asked, strict=False)]
+        grads = [next(found).view(a.shape) if need else None for a, need in zip(inputs, asked, strict=False)]
         if time is not None and needs[3]:
             grads[3] = grads[4] * time
         return *grads, None

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hjtorch._ops import choice, layout, reference, rule
+from hjtorch._ops import dense as formulas
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from tests.layers.oracle import assert_close, dense, fused, leaves, problem, scores
 
@@ -143,6 +144,15 @@ def test_compositions_across_chunks(device, eps, name, time, monkeypatch):
     assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
 
 
+@pytest.mark.parametrize("name", ["jacfwd(jacfwd)", "autograd x4", "vjp(jvp(vjp))"])
+@pytest.mark.parametrize("time", [None, "each"])
+def test_compositions_of_max_plus_with_many_neurons(device, name, time, monkeypatch):
+    monkeypatch.setattr(formulas, "FEW_NEURONS", 0)
+    arguments = small(None, device, time)
+    (ours, w), (theirs, _) = on_one_vector(fused, arguments), on_one_vector(plain, arguments)
+    assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
+
+
 @pytest.mark.parametrize("first", ["x", "t", "p", "theta", "gamma", "eps"])
 def test_each_block_of_the_hessian_alone(device, eps, first):
     arguments = small(eps, device)
@@ -249,18 +259,37 @@ def test_vmap_makes_one_call_and_stores_no_scores(device, eps):
     assert_close(slopes[1], expected[1])
 
 
-def test_no_order_of_derivative_allocates_the_scores(eps, monkeypatch):
-    monkeypatch.setattr(layout, "CPU_CHUNK", 2**16)
-    points, neurons = 800, 1000
-    function, w = on_one_vector(lambda **a: fused(**a, eps=eps), problem(points, neurons, 3, time="each"))
-    with torch.profiler.profile(
-        profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]
-    ) as profile:
-        autograd(function, 3)(w)
-        along(along(grad(function)))(w)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    assert 0 < changes.max() < points * neurons
+def peak_bytes(call):
+    """The most memory that torch held on the CPU during the call, beyond what it held before."""
+    with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as run:
+        call()
+    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item()
+
+
+@pytest.mark.parametrize("name", ["autograd(grad)", "jvp(jvp(jvp))", "vjp(jvp(vjp))"])
+def test_no_order_of_derivative_stores_the_scores(eps, name, monkeypatch):
+    monkeypatch.setattr(layout, "CPU_CHUNK", 2**15)
+    points, neurons = 1024, 2048
+    function, w = on_one_vector(partial(fused, eps=eps), problem(points, neurons, 1))
+    assert 0 < peak_bytes(lambda: COMPOSITIONS[name](function)(w)) < 4 * points * neurons
+
+
+def test_many_heads_need_no_copy_of_x_for_each(eps):
+    function, w = on_one_vector(partial(fused, eps=eps), problem(512, 2, 128, heads=64))
+    assert peak_bytes(lambda: autograd(function, 2)(w)) < 4 * 512 * 64 * 128
+
+
+def test_a_million_dimensions_without_copying_x_or_p(eps):
+    arguments = problem(4, 3, 10**6, time="each")
+    assert peak_bytes(lambda: fused(**arguments, eps=eps)) < 4 * 10**6
+    assert_close(fused(**arguments, eps=eps), dense(**leaves(arguments, exact=True), eps=eps))
+
+
+def test_vmap_over_no_points(eps):
+    x, p, gamma = problem(0, 4, 3).values()
+    assert vmap(grad(lambda x: fused(x, p, gamma, eps=eps)))(x).shape == (0, 3)
 
 
 @pytest.mark.parametrize("argnums", [0, 1])

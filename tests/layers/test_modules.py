@@ -187,9 +187,10 @@ def test_autocast_keeps_float32_weights_exact(backend, eps, dtype):
 def test_inference_mode(build, device):
     layer, x = build(3, 7, device=device), torch.randn(5, 3, device=device)
     with torch.inference_mode():
-        results = layer(x.clone()), layer.momentum(x.clone())
+        results = layer(x.clone()), layer.momentum(x.clone()), torch.func.jacfwd(layer)(x[0].clone())
     assert_close(results[0], layer(x))
     assert_close(results[1], layer.momentum(x))
+    assert_close(results[2], layer.momentum(x[0]))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
