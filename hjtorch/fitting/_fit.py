@@ -18,6 +18,8 @@ from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 
 Layer = MaxPlusHJ | LogSumExpHJ | ViscousHJ
 
+_QUIET_SECONDS = 2
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -69,6 +71,9 @@ def _unidentified(data: Samples, net: Net) -> Tensor:
     per_sample = data.equations / len(data)
     if net.size == 1:
         return net.planes.new_zeros(1, dtype=torch.bool)
+    few = 20 * net.planes.numel()
+    if len(data) > 4 * few and not (doubtful := _unidentified(data[:few], net)).any():
+        return doubtful
     if net.eps:
         weights = (softmax(data.z[part] @ net.planes.T, net.eps) for part in data.chunks(net.size))
         first, second = torch.stack([torch.stack([w.sum(0), w.square().sum(0)]) for w in weights]).sum(0)
@@ -139,7 +144,7 @@ def fit(
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device, enabled=False),
-        tqdm(bar_format=line, delay=2, leave=False, disable=not progress) as bar,
+        tqdm(bar_format=line, delay=_QUIET_SECONDS, leave=False, disable=not progress) as bar,
     ):
         inputs = _inputs.read(x, values, t, weights, gradients)
         eps = eps.item() if isinstance(eps, Tensor) else eps

@@ -77,7 +77,9 @@ def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradie
         t = per_sample("t", t)
         columns = torch.cat([columns, _rows("t", t, batch, None)], 1)
         dtypes += [t.dtype] * (columns.shape[1] - dim)
-    rounding = columns.new_tensor([torch.finfo(dtype).eps / 2 for dtype in [*dtypes, values.dtype]])
+    # Rounding to 16 bits is coarse enough to count as noise.
+    wide = [torch.promote_types(dtype, torch.float32) for dtype in [*dtypes, values.dtype]]
+    rounding = columns.new_tensor([torch.finfo(dtype).eps / 2 for dtype in wide])
     values = _rows("values", values, batch, 1)[:, 0]
     if gradients is not None:
         gradients = _rows("gradients", _tensor("gradients", gradients, x.device), batch, dim)
@@ -94,5 +96,4 @@ def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradie
         kept = weights > 0
         columns, values, weights = columns[kept], values[kept], weights[kept]
         gradients = None if gradients is None else gradients[kept]
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return Inputs(columns, values, weights, gradients, dim, rounding, dtype)
+    return Inputs(columns, values, weights, gradients, dim, rounding, wide[0])

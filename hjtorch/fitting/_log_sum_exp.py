@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hjtorch.fitting._max_plus import cell_moments
+from hjtorch.fitting._max_plus import cell_moments, lift, winners
 from hjtorch.fitting._samples import Net, Samples
 from hjtorch.functional import log_sum_exp
 
@@ -27,6 +27,11 @@ def softmax(scores: Tensor, eps: float) -> Tensor:
     return weights.div_(weights.sum(1, keepdim=True))
 
 
+def residuals(data: Samples, planes: Tensor, eps: float) -> Tensor:
+    """Value minus prediction, for max-plus too."""
+    return -log_sum_exp(data.rows, *lift(planes), eps=eps) if eps else winners(data, planes)[0]
+
+
 def _evaluate(
     data: Samples, planes: Tensor, eps: float, learn: bool, decay: float
 ) -> tuple[Net, Callable[[], Tensor]]:
@@ -37,9 +42,8 @@ def _evaluate(
         if data.viscous:
             planes = data.viscous.project(planes)
         rows = data.rows.detach().requires_grad_(data.gradients is not None)
-        lifted = torch.nn.functional.pad(planes, (0, 1), value=-1.0)
         scale = eps * step[-1].exp() if learn else eps
-        excess = log_sum_exp(rows, lifted, planes.new_zeros(len(planes)), eps=scale)
+        excess = log_sum_exp(rows, *lift(planes), eps=scale)
         errors = excess.square()
         if data.gradients is not None:
             (slope,) = torch.autograd.grad(excess.sum(), rows, create_graph=True)
@@ -71,7 +75,7 @@ class _Curvature:
         self.momenta = (net.planes @ data.slopes).to(dtype)
 
         self.dense = dense
-        self.matrix = self._dense() if dense else self._blocks(cell[:, 0])
+        self.matrix = self._dense() if dense else self._blocks(cell)
 
     def _dense(self) -> Tensor:
         (size, d), w, z, weights, entropy = self.shape, self.w, self.z, self.weights, self.entropy
@@ -93,11 +97,14 @@ class _Curvature:
         return matrix
 
     def _blocks(self, cell: Tensor) -> Tensor:
+        """The diagonal blocks, exact for each neuron's own cell and heaviest samples, isotropic for the rest."""
         size, d = self.shape
-        own = self.w.gather(1, cell[:, None])[:, 0].square() * self.weights
-        blocks = cell_moments(self.z.double(), own.double(), cell, size)
-        mass = (self.weights @ self.w.square()).double()[:, None, None]
-        blocks += (mass - blocks[:, -1:, -1:]).clamp(min=0) * torch.eye(d).to(blocks)
+        squares = self.w.square().mul_(self.weights[:, None])
+        mass = squares.sum(0)
+        row, neuron = (squares > mass / (30 * d)).scatter_(1, cell, True).nonzero().unbind(1)
+        blocks = cell_moments(self.z.index_select(0, row), squares[row, neuron], neuron, size).double()
+        mass = mass.double()[:, None, None]
+        blocks += (mass - blocks[:, -1:, -1:]).maximum(1e-6 * mass) * torch.eye(d).to(blocks)
         if self.slopes is not None:
             blocks += mass * (self.slopes @ self.slopes.T)
         return blocks if self.tangent is None else self.tangent.mT @ blocks @ self.tangent

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hjtorch.fitting._samples import Net, Samples
+from hjtorch.fitting._samples import Net, Samples, stable_order
 from hjtorch.functional import max_plus
 
 
@@ -20,24 +20,31 @@ def cell_moments(rows: Tensor, weights: Tensor, cell: Tensor, cells: int) -> Ten
     operations however unequal the cells are, and uses no atomic additions, so it is repeatable on any device.
     """
     count, width = rows.shape
+    if count * cells * width < 80_000:
+        shares = weights.new_zeros(cells, count).scatter_(0, cell[None], weights[None])
+        return (shares[:, None] * rows.T) @ rows
     length = max(8, count // (4 * cells))
     sizes = cell.bincount(minlength=cells)
     blocks = (sizes + (length - 1)) // length
+    order = stable_order(cell.to(torch.int16 if cells < 2**15 else torch.int32))
     padding = blocks * length - sizes
-    cell, order = cell.to(torch.uint8 if cells <= 256 else torch.int32).sort(stable=True)
-    slots = torch.arange(count, device=rows.device) + (padding.cumsum(0) - padding)[cell.long()]
-    source = order.new_zeros(int(blocks.sum()) * length).index_copy_(0, slots, order)
-    scale = weights.new_zeros(len(source)).index_copy_(0, slots, weights[order])
+    slots = (padding.cumsum(0) - padding).index_select(0, cell.index_select(0, order))
+    slots += torch.arange(count, device=rows.device)
+    source = order.new_zeros(int(blocks.sum()) * length).scatter_(0, slots, order)
+    scale = weights.new_zeros(source.shape).scatter_(0, slots, weights.index_select(0, order))
     packed = rows.index_select(0, source).view(-1, length, width)
     products = (packed * scale.view(-1, length, 1)).mT @ packed
     return torch.segment_reduce(products, "sum", lengths=blocks, unsafe=True)
 
 
+def lift(planes: Tensor) -> tuple[Tensor, Tensor]:
+    """The p and gamma whose scores are prediction minus value, so that `rows` goes to a kernel as it lies."""
+    return torch.nn.functional.pad(planes, (0, 1), value=-1.0), planes.new_zeros(len(planes))
+
+
 def winners(data: Samples, planes: Tensor) -> tuple[Tensor, Tensor]:
     """The residual and the cell of each sample."""
-    # With the value as one more coordinate, the rows go to the kernel as they lie.
-    lifted = torch.nn.functional.pad(planes, (0, 1), value=-1.0)
-    excess, cell = max_plus(data.rows, lifted, planes.new_zeros(len(planes)), return_indices=True)
+    excess, cell = max_plus(data.rows, *lift(planes), return_indices=True)
     return excess.neg_(), cell
 
 
@@ -90,6 +97,8 @@ def descend(data: Samples, planes: Tensor, steps: int, tolerance: float) -> Net:
     """
     size, d = planes.shape
     state = _evaluate(data, planes)
+    if state.net.loss < 1e-4 * data.floor:
+        return state.net
     moments = cell_moments(data.rows, data.weights, state.cell, size)
     damping = planes.new_zeros(size)
     identity = torch.eye(d).to(planes)
@@ -122,7 +131,7 @@ def descend(data: Samples, planes: Tensor, steps: int, tolerance: float) -> Net:
         state, failures = trial, 0
         if state.net.loss < 1e-4 * data.floor:
             break
-        if 3 * len(moved) > len(data):
+        if 3 * len(moved) > len(data) or len(data) < 500:
             moments = cell_moments(data.rows, data.weights, state.cell, size)
         elif len(moved):
             weights = data.weights[moved]

@@ -1,9 +1,11 @@
 """The two moves that leave a local minimum: split a neuron that fits badly, remove one that does little."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from hjtorch.fitting._log_sum_exp import softmax
+from hjtorch.fitting._log_sum_exp import residuals, softmax
 from hjtorch.fitting._max_plus import cell_moments, descend, nearest_tangents, tangent_errors, winners
 from hjtorch.fitting._samples import Net, Samples
 
@@ -80,22 +82,32 @@ def add_tangents(data: Samples, net: Net, count: int, random: torch.Generator) -
     return torch.cat([net.planes, planes])
 
 
+def thin(data: Samples, planes: Tensor) -> Tensor:
+    """A mask of the neurons that win hardly more samples than any plane could interpolate."""
+    return winners(data, planes)[1].bincount(minlength=len(planes)) <= data.rank + 1
+
+
 def regroup(data: Samples, net: Net, limit: int, random: torch.Generator) -> Tensor | None:
     """Replace the neurons that merely interpolate a few samples by as few planes as will fit those samples.
 
     A neuron that rarely wins tends to be patched by several such planes. None of them grows, because a sample
     pulls only on its winner. None is returned if there is nothing to replace.
     """
-    thin = winners(data, net.planes)[1].bincount(minlength=net.size) <= data.rank + 1
-    solid = net.planes[~thin]
+    patches = thin(data, net.planes)
+    solid = net.planes[~patches]
     if not 0 < len(solid) < min(limit, net.size - 1):
         return None
-    residual = winners(data, solid)[0]
-    missed = residual.square() > 30 * len(data) ** 0.5 * max(net.loss, data.floor)
-    pool = data[missed & (residual > 0)]
+    residual = residuals(data, solid, net.eps)
+    missed = residual > math.sqrt(100 * max(net.loss, data.floor))
+    pool = data[missed]
     if len(pool) == 0:
         return solid
-    start, d = net.planes[thin].mean(0), net.planes.shape[1]
+    if net.eps:
+        # The missing neurons' share of the sum of exponentials tells their score.
+        share = -(-residual[missed] / net.eps).expm1()
+        pool.values.add_(net.eps * share.log())
+        pool.weights.mul_(share.square())
+    start, d = net.planes[patches].mean(0), net.planes.shape[1]
     least, best = torch.inf, None
     for size in range(1, min(limit - len(solid), net.size - len(solid) - 1, len(pool), 8) + 1):
         for _ in range(1 if size == 1 else 3):
@@ -106,11 +118,10 @@ def regroup(data: Samples, net: Net, limit: int, random: torch.Generator) -> Ten
                 centres = moments[:, d - 1, :d] / moments[:, d - 1, d - 1 : d].clamp(min=1e-9)
             gram = moments[:, :d, :d] + 1e-9 * torch.eye(d).to(start)
             planes = torch.linalg.solve_ex(gram, moments[:, :d, d] + 1e-9 * start)[0]
-            planes = descend(pool, planes, 8, 1e-2).planes
-            excess = -winners(data, planes)[0]
-            loss = float(data.weights @ torch.maximum(excess, -residual).square()) / len(data)
+            planes = torch.cat([solid, descend(pool, planes, 8, 1e-2).planes])
+            loss = float(data.weights @ residuals(data, planes, net.eps).square()) / len(data)
             if loss < least:
-                least, best = loss, torch.cat([solid, planes])
+                least, best = loss, planes
             if loss <= 10 * max(net.loss, data.floor):
                 return best
     return best

@@ -59,7 +59,7 @@ class Samples:
     viscous: Viscous | None = None
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     def __getitem__(self, part: slice | Tensor) -> "Samples":
         gradients = None if self.gradients is None else self.gradients[part]
@@ -104,15 +104,21 @@ class Net(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.planes)
+        return self.planes.shape[0]
+
+
+def stable_order(keys: Tensor) -> Tensor:
+    """The stable argsort of narrow integers. NumPy's radix sort is ten times as fast as torch's on a CPU."""
+    return torch.from_numpy(keys.numpy().argsort(kind="stable")) if keys.is_cpu else keys.argsort(stable=True)
 
 
 def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple[Samples, Frame]:
     columns, values, weights = inputs.columns, inputs.values, inputs.weights / inputs.weights.mean()
     count, dim = len(values), inputs.dim
 
-    origin = columns[0] + weights @ (columns - columns[0]) / count  # exact for a constant column
-    centred = columns - origin
+    centred = columns - columns[0]  # exact for a constant column
+    offset = weights @ centred / count
+    origin, centred = columns[0] + offset, centred.sub_(offset)
     covariance = (centred.T * weights) @ centred / count
     spread = covariance.diagonal().sqrt()
     constant = spread <= 2 * inputs.rounding[:-1] * origin.abs()
@@ -124,14 +130,13 @@ def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple
     # The symmetric root does not depend on the arbitrary signs of the axes.
     stretch = variance.where(seen, 1).rsqrt()
     whiten = (axes * stretch) @ axes.T / spread[:, None]
-    z = centred @ ((axes * stretch * seen) @ axes.T * scaling[:, None])
+    to_z = (axes * stretch * seen) @ axes.T * scaling[:, None]  # the same, but 0 on directions with no data
 
     level = weights @ values / count
-    tilt = (weights * (values - level)) @ z / count
-    curved = values - level - z @ tilt
-    slope = whiten @ tilt
-    size = weights @ values.square() / count
-    floor = inputs.rounding[-1] ** 2 * size + (blur * slope * spread).square().sum()
+    slope = to_z @ ((weights * (values - level)) @ centred @ to_z) / count
+    curved = values - level - centred @ slope
+    floor = inputs.rounding[-1] ** 2 * (weights @ values.square()) / count
+    floor += (blur * slope * spread).square().sum()
     unit = math.sqrt(max(weights @ curved.square() / count, floor)) or 1.0
     floor = 4 * (float(floor) / unit**2 + float(blur.square().sum())) + 1e-18
 
@@ -149,9 +154,10 @@ def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple
         constraint = Viscous(frame, direction)
 
     # Sorting by a hash of z shuffles the rows, and keeps repeated rows on one side of any split.
-    key = z @ (1e3 * torch.randn(z.shape[1], generator=random, dtype=torch.float64, device="cpu")).to(z)
-    order = (key.remainder(1) * 2**30).int().argsort(stable=True)
-    rows = torch.cat([z, one.expand(count, 1), curved[:, None] / unit], 1).index_select(0, order)
+    direction = torch.randn(len(to_z), generator=random, dtype=torch.float64, device="cpu").to(to_z)
+    order = stable_order((centred @ (to_z @ direction * 1e3)).frac_().abs_().mul_(2**15 - 1).short())
+    rows = centred.index_select(0, order) @ torch.nn.functional.pad(to_z, (0, 2))
+    rows[:, -2], rows[:, -1] = 1, curved.index_select(0, order) / unit
     gradients = None if gradients is None else gradients[order]
     slopes, rank = basis[:, :dim] * reach, int(seen.sum()) + 1
     return Samples(rows, weights[order], gradients, slopes, one.expand(dim), rank, floor, constraint), frame

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.fitting import _log_sum_exp, _max_plus
-from hjtorch.fitting._moves import add_tangents, regroup, shrink, split
+from hjtorch.fitting._moves import add_tangents, regroup, shrink, split, thin
 from hjtorch.fitting._samples import Net, Samples
 
 _LOSS = attrgetter("loss")
@@ -54,16 +54,16 @@ class Search:
         tangents = self.data.trusts_gradients and not net.eps
         return (add_tangents if tangents else split)(self.data, net, count, self.random)
 
-    def expand(self, net: Net, count: int) -> Net:
-        return self.descend(self._added(net, count), net.eps, 15, 1e-2)
+    def expand(self, net: Net, count: int, steps: int = 15) -> Net:
+        return self.descend(self._added(net, count), net.eps, steps, 1e-2)
 
     def contract(self, net: Net, size: int) -> Net:
         negligible = max(self.data.floor, 0.1 * self.price * net.loss)
         return self.descend(shrink(self.data, net.planes, net.eps, size, negligible), net.eps, 30, 2e-3)
 
     def regroup(self, net: Net, limit: int) -> list[Net]:
-        planes = None if net.eps else regroup(self.data, net, limit, self.random)
-        return [] if planes is None else [self.descend(planes, 0.0, 30, 1e-2)]
+        planes = regroup(self.data, net, limit, self.random)
+        return [] if planes is None else [self.descend(planes, net.eps, 30, 1e-2)]
 
     def anneal(self, planes: Tensor, loss: float) -> Net:
         """Descend on ever less smoothed versions of a max-plus net.
@@ -79,33 +79,46 @@ class Search:
             planes, eps = smooth.planes, 0.6 * eps
         return self.descend(planes, 0.0, 15, 5e-3)
 
+    def relax(self, net: Net) -> Net:
+        """Rein in the slopes of a smooth net's rarely active neurons, and release them."""
+        planes = net.planes
+        for decay in 0.2, 0.02, 0.002:
+            smooth = _log_sum_exp.descend(self.data, planes, net.eps, False, 5, 2e-2, decay)
+            self.report(smooth)
+            planes = smooth.planes
+        return self.descend(planes, net.eps, 60, 2e-3)
+
     def grow(self, net: Net, limit: int) -> Net:
         """Double the net until it has `limit` neurons or fits exactly."""
         for _ in range(limit.bit_length() + 1):
             if net.size >= limit or self.exact(net):
                 break
-            net = self.expand(net, limit - net.size)
+            net = self.expand(net, limit - net.size, 15 if 2 * net.size >= limit else 2 + net.size)
         return net
 
     def _exchange(self, net: Net, count: int, limit: int) -> Net:
         before, large = net, self.expand(net, count)
-        while self.gain(before, large) > 0.7 and large.size < 2 * limit + 4 and not self.exact(large):
-            if large.size * self.data.rank > self.data.equations / 3 and self.gain(before, large) < 2:
+        # Go on while that pays: a net with many unknowns for its samples gains something by overfitting.
+        while large.size < 2 * limit + 4 and not self.exact(large):
+            crowded = large.size * self.data.rank > self.data.equations / 3
+            if self.gain(before, large) < (2 if crowded else 1.2) or (net.eps and self.gain(net, large) > 3):
                 break
-            before, large = large, self.expand(large, count)
+            before, large = large, min(large, self.expand(large, count), key=_LOSS)
         trial = self.contract(large, limit)
-        patched = self.gain(trial, large) > 3
+        patched = self.gain(trial, large) > 2
         return min([trial, *(self.regroup(large, limit) if patched else [])], key=_LOSS)
 
     def improve(self, net: Net, limit: int, patience: int) -> Net:
         """Exchange neurons until `patience` attempts in a row bring nothing."""
         failures = 0
-        while failures < patience and not self.exact(net):
+        while failures < min(patience, 1 + limit // 2) and not self.exact(net):
             count = max(2, net.size >> (1 + failures))
-            crowded = self.data.rank > 5 and net.size * self.data.rank > self.data.equations / 16
+            crowded = self.data.rank > 5 and net.size * self.data.rank > self.data.equations / 19
             if crowded and not net.eps and failures % 2 == 0 and net.loss > 1e-3:
                 planes = split(self.data, net, max(2, net.size // 4), self.random)
                 trial = self.contract(self.anneal(planes, net.loss), limit)
+            elif crowded and net.eps and failures == 1:
+                trial = self.relax(net)
             else:
                 trial = self._exchange(net, count, limit)
             needed = max(0.03, self.price * max(1, net.size / 8, trial.size - net.size))
@@ -115,6 +128,12 @@ class Search:
 
     def trim(self, net: Net) -> Net:
         """Remove the neurons that do no more than they could on noise."""
+        if self.exact(net) and not net.eps:
+            # No neuron can replace one whose own samples determine it, unless the two are equal.
+            spare = shrink(self.data, net.planes, 0.0, net.size, self.data.floor)
+            net = net if len(spare) == net.size else self.descend(spare, 0.0, 5, 1e-2)
+            if not thin(self.data, net.planes).any():
+                return net
         for trial in self.regroup(net, net.size) if self.exact(net) else []:
             net = trial if self.exact(trial) else net
         count = 1

@@ -5,27 +5,22 @@ import math
 import torch
 from torch import Tensor
 
-from hjtorch.fitting._log_sum_exp import softmax
+from hjtorch.fitting._log_sum_exp import residuals, softmax
 from hjtorch.fitting._max_plus import winners
 from hjtorch.fitting._samples import Net, Samples
 from hjtorch.fitting._search import Search
 
-_SAMPLES_PER_UNKNOWN = 30
+_SAMPLES_PER_UNKNOWN = 20
 _MAX_AUTO_NEURONS = 256
 
 
-def predict(data: Samples, net: Net) -> tuple[Tensor, Tensor]:
-    """The residuals [N] and the gradients [N, n]."""
+def _gradients(data: Samples, net: Net) -> Tensor:
     slopes = net.planes @ data.slopes
     if not net.eps:
-        residual, cell = winners(data, net.planes)
-        return residual, slopes[cell]
-    residuals, gradients = [], []
-    for part in data.chunks(net.size):
-        scores = data.z[part] @ net.planes.T
-        residuals.append(data.values[part] - net.eps * (scores / net.eps).logsumexp(1))
-        gradients.append(softmax(scores, net.eps) @ slopes)
-    return torch.cat(residuals), torch.cat(gradients)
+        return slopes[winners(data, net.planes)[1]]
+    return torch.cat(
+        [softmax(data.z[part] @ net.planes.T, net.eps) @ slopes for part in data.chunks(net.size)]
+    )
 
 
 def _balance(search: Search, net: Net) -> tuple[Search, Net]:
@@ -34,9 +29,9 @@ def _balance(search: Search, net: Net) -> tuple[Search, Net]:
         data = search.data
         if data.gradients is None or search.exact(net):
             break
-        residual, slopes = predict(data, net)
         # Medians, since a sample on the wrong side of a kink has an error that says nothing about the noise.
-        errors = torch.cat([residual[:, None], slopes - data.gradients], 1) * data.weights[:, None].sqrt()
+        errors = torch.cat([net.residual[:, None], _gradients(data, net) - data.gradients], 1)
+        errors *= data.weights[:, None].sqrt()
         noise = errors.abs().median(0).values + 0.05 * errors.abs().mean(0) + math.sqrt(data.floor)
         emphasis = (data.emphasis * noise[0] / noise[1:]).clamp(1e-4, 1e2)
         search = search.on(data.with_emphasis(emphasis))
@@ -65,22 +60,28 @@ def solve(
     """
     data = search.data
     planes, smooth = (data.rows.new_zeros(1, len(data.slopes)), 0.0) if start is None else start[:2]
-    rows = max(500, _SAMPLES_PER_UNKNOWN * limit * data.rank)
+    rows = max(400, _SAMPLES_PER_UNKNOWN * limit * data.rank)
     if len(data) > 2 * rows:
         coarse, net = solve(
-            search.on(data[: max(rows, len(data) // 10)]), limit, eps, start, min(patience, 2)
+            search.on(data[: max(rows, len(data) // 25)]), limit, eps, start, min(patience, 2)
         )
         search = search.on(data.with_emphasis(coarse.data.emphasis))
         before, net = net, search.descend(net.planes, net.eps, 15, 2e-3)
+        if search.exact(net):
+            return search, net
         # Unless the new samples show something that the few did not, the search is all but over.
         net = search.improve(net, limit, patience if search.gain(net, before) < -0.3 else 1)
     else:
-        search, net = _explore(search, search.descend(planes, smooth, 5, 1e-2), limit, eps, patience)
+        search, net = _explore(
+            search, search.descend(planes, smooth, 5 if start else 1, 1e-2), limit, eps, patience
+        )
     return _balance(search, search.trim(net))
 
 
 def polish(search: Search, net: Net) -> Net:
     """Converge. For max-plus, whose loss has a small minimum behind every sample, smooth those away first."""
+    if net.loss < 1e-4 * search.data.floor:
+        return net
     if not net.eps and not search.exact(net) and net.size > 1:
         net = min(net, search.anneal(net.planes, net.loss / 4), key=lambda net: net.loss)
     return search.descend(net.planes, net.eps, 200, 1e-6 if net.eps else 1e-8)
@@ -97,7 +98,9 @@ def choose_size(search: Search, eps: float | None) -> tuple[Net, dict[int, float
     while misses < 3 and least > data.floor:
         # One smooth neuron is an affine function, and leaves eps without a value to start from.
         search, net = solve(search, limit, eps, net if net and net.size > 1 else None, 2)
-        loss = float(held_out.weights @ predict(held_out, net)[0].square() / held_out.weights.sum())
+        loss = float(
+            held_out.weights @ residuals(held_out, net.planes, net.eps).square() / held_out.weights.sum()
+        )
         losses[net.size] = min(loss, losses.get(net.size, math.inf))
         best, least, misses = (net, loss, 0) if loss < 0.99 * least else (best, least, misses + 1)
         if limit == most or search.exact(net):
