@@ -33,3 +33,18 @@ def kinetic(p):
 def huber(x, t):
     """The solution for J = |x|_1 and H = |p|^2 / 2."""
     return torch.where(x.abs() < t, x.square() / (2 * t), x.abs() - t / 2).sum(-1)
+
+
+def march(values, hamiltonian, grid, time, speed=2.5):
+    """The monotone Lax-Friedrichs scheme on an even grid, for |H'| <= speed. It converges to the viscosity solution.
+
+    Differences of its values are the finite-volume scheme of that name for the conservation law.
+    """
+    spacing = float(grid[1] - grid[0])
+    steps = int(time * speed / spacing) + 1
+    for _ in range(steps):
+        slopes = values.diff() / spacing
+        left, right = torch.cat([slopes[:1], slopes]), torch.cat([slopes, slopes[-1:]])
+        rate = hamiltonian((left + right)[:, None] / 2).reshape(-1) - speed * (right - left) / 2
+        values = values - time / steps * rate
+    return values

@@ -1,0 +1,57 @@
+"""What the min-plus nets share: the search for the lowest branch, and the checks on their branches."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**25
+
+
+@torch.no_grad()
+def lowest_branch(values: Callable[[slice, slice], Tensor], x: Tensor, branches: int, width: int) -> Tensor:
+    """The index [B] of the lowest of the values [B, branches], which are never stored. Ties go to the first.
+
+    `values(rows, columns)` gives one block, at the cost of `width` numbers an entry. The caller evaluates the
+    winner again, so that its derivatives of every order cost no more than those of one branch.
+    """
+    entries = max(1, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // width)
+    columns = min(branches, entries)
+    rows = entries // columns
+    winners = []
+    for start in range(0, max(len(x), 1), rows):
+        block = slice(start, start + rows)
+        parts = [values(block, slice(first, first + columns)).min(1) for first in range(0, branches, columns)]
+        if len(parts) == 1:
+            winners.append(parts[0].indices)
+            continue
+        part = torch.stack([part.values for part in parts], 1).argmin(1, keepdim=True)
+        winners.append(
+            (part * columns + torch.stack([part.indices for part in parts], 1).gather(1, part))[:, 0]
+        )
+    return torch.cat(winners)
+
+
+def check_branches(**tensors: Tensor) -> None:
+    """Each tensor, in order, must have one axis fewer than the last: [..., m, n], then [m]."""
+    first = next(iter(tensors.values()))
+    for rank, (name, tensor) in zip(range(len(tensors), 0, -1), tensors.items(), strict=True):
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            raise TypeError(
+                f"{name} must be a floating-point tensor, got {getattr(tensor, 'dtype', type(tensor))}."
+            )
+        if (
+            tensor.ndim != rank
+            or tensor.numel() == 0
+            or tensor.shape != (len(first), *first.shape[-1:] * (rank - 1))
+        ):
+            wanted = ", ".join(["m", "n", "n"][:rank])
+            shapes = ", ".join(f"{key} {list(getattr(a, 'shape', ()))}" for key, a in tensors.items())
+            raise ValueError(
+                f"{name} must have shape [{wanted}] with m, n >= 1, but the shapes are {shapes}."
+            )
+        if (tensor.dtype, tensor.device) != (first.dtype, first.device):
+            raise ValueError(
+                f"{name} must be {first.dtype} on {first.device} like the others, but is {tensor.dtype} on "
+                f"{tensor.device}. Convert it with .to()."
+            )

@@ -1,0 +1,254 @@
+"""Hopf's formula where H is smooth: an active-set quasi-Newton method, in lockstep over a batch.
+
+Each point keeps a few neurons, their weights, and the inverse of the Hessian of t H on their face of the
+simplex. An iteration takes in the neuron that wins at the foot of the characteristic, steps, and drops a
+neuron whose weight reached zero. Each of these changes the inverse by rank one or two, so nothing is ever
+factorised, and a quadratic H is solved exactly in about as many iterations as the answer has neurons.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hjtorch.functional import max_plus
+from hjtorch.pde._hopf import EPS, WORKSPACE, Maximiser, Problem, Rows, apply, combine, dot
+
+# Curvature is measured over this share of the way to a neuron.
+_PROBE = 1e-4
+_TRIALS = 8
+# Line searches that keep needing several trials mean a kink.
+_TOO_MUCH_TROUBLE = 9
+# A batch this large starts from the answers for a few of its points.
+_LARGE_BATCH, _PILOTS = 4096, 512
+
+
+@dataclass
+class _Iterate(Rows):
+    rows: Tensor  # [B], into the batch
+    x: Tensor  # [B, d]
+    times: Tensor  # [B, N]
+    aim: Tensor  # [B], the gap at which to stop
+    trouble: Tensor  # [B], a fading count of extra line-search trials
+    index: Tensor  # [B, K]
+    weights: Tensor  # [B, K]; a place with weight 0 is free, and has zeros in `inverse`
+    inverse: Tensor  # [B, K, K]
+    momentum: Tensor  # [B, d]; summing steps keeps it accurate near 0, where summing neurons would not
+    energy: Tensor  # [B], t H(momentum)
+    slope: Tensor  # [B, d], its gradient
+
+    def widen(self, width: int) -> None:
+        more = (0, width - self.index.shape[1])
+        self.index, self.weights = pad(self.index, more), pad(self.weights, more)
+        self.inverse = pad(self.inverse, more * 2)
+
+    def cost(self, problem: Problem) -> Tensor:
+        return dot(self.weights, problem.gamma.take(self.index))
+
+
+def ascend(problem: Problem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[tuple[Tensor, Maximiser]]:
+    """Answers for sets of rows. A point that meets a kink of H is given up, with a gap above its aim."""
+    index = max_plus(x, problem.points, problem.gamma, return_indices=True)[1]
+    momentum = problem.points[index]
+    vertex = index[:, None], x.new_ones(len(x), 1), x.new_zeros(len(x), 1, 1), momentum
+    rows = torch.arange(len(x), device=x.device)
+    cold = _Iterate(rows, x, times, aim, torch.zeros_like(aim), *vertex, *problem.tangent(momentum, times))
+    for start in _warm_starts(problem, cold) if len(x) >= _LARGE_BATCH else [cold]:
+        for state, gap, noise in _converge(problem, start):
+            value = dot(state.momentum, state.x) - state.cost(problem) - state.energy
+            plane = state.momentum[:, None], torch.ones_like(gap)[:, None]
+            yield state.rows, Maximiser(value, gap, noise, state.index, state.weights, state.momentum, *plane)
+
+
+def _warm_starts(problem: Problem, cold: _Iterate) -> Iterator[_Iterate]:
+    """The batch in parts, each point starting from the pilot whose answer serves it best, if one does."""
+    sample = torch.randint(len(cold), (_PILOTS,), generator=torch.Generator().manual_seed(0), device="cpu")
+    parts = [
+        state[(gap <= torch.maximum(state.aim, noise)) & (state.times.sum(1) > 0)]
+        for state, gap, noise in _converge(problem, cold[sample.to(cold.rows.device)])
+    ]
+    width = max(part.index.shape[1] for part in parts)
+    for part in parts:
+        part.widen(width)
+    pilots = _Iterate(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+    if len(pilots) == 0:
+        yield cold
+        return
+    duration, pilot_duration = cold.times.sum(1), pilots.times.sum(1)
+    motion = {"t": duration, "theta": pilots.energy / pilot_duration}
+    value, best = max_plus(cold.x, pilots.momentum, pilots.cost(problem), return_indices=True, **motion)
+    better = (value > dot(cold.momentum, cold.x) - cold.cost(problem) - cold.energy) & (duration > 0)
+    yield cold[~better]
+    # Points whose pilots have as many neurons go together, and need no places for more.
+    rows = better.nonzero()[:, 0]
+    rows = rows[(pilots.weights > 0).sum(1)[best[rows]].argsort()]
+    order = pilots.weights.argsort(1, descending=True)
+    pilots.index, pilots.weights = pilots.index.gather(1, order), pilots.weights.gather(1, order)
+    pilots.inverse = pilots.inverse.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)
+    for part in rows.split(max(1, WORKSPACE // ((width + 1) * max(width + 1, cold.x.shape[1])))):
+        own, start = cold[part], pilots[best[part]]
+        start.widen(int((start.weights > 0).any(0).sum()))
+        start.inverse *= (start.times.sum(1) / duration[part])[:, None, None]
+        start.energy, start.slope = problem.tangent(start.momentum, own.times)
+        yield replace(start, rows=own.rows, x=own.x, times=own.times, aim=own.aim, trouble=own.trouble)
+
+
+def _converge(problem: Problem, start: _Iterate) -> Iterator[tuple[_Iterate, Tensor, Tensor]]:
+    """The points as they finish, with their gaps and the rounding errors of those."""
+    pending = [(0, start)] if len(start) else []
+    while pending:
+        iteration, state = pending.pop()
+        width = state.index.shape[1]
+        if len(state) > 1 and len(state) * width * max(width, state.x.shape[1]) > WORKSPACE:
+            pending += [(iteration, half) for half in state.halves()]
+            continue
+        foot = state.x - state.slope
+        best, winner = max_plus(foot, problem.points, problem.gamma, return_indices=True)
+        level = dot(state.momentum, foot) - state.cost(problem)
+        gap, noise = best - level, problem.rounding(state.x, state.slope, level)
+        going = (gap > torch.maximum(state.aim, noise)) & (state.trouble < _TOO_MUCH_TROUBLE)
+        going &= iteration < 50 + 12 * width
+        if not going.all():
+            rest = (~going).nonzero()[:, 0]
+            yield state[rest], gap[rest], noise[rest]
+            rest = going.nonzero()[:, 0]
+            state = state[rest]
+            foot, winner, level, gap, noise = (
+                a.index_select(0, rest) for a in (foot, winner, level, gap, noise)
+            )
+        if len(state):
+            atoms, scores = _admit(problem, state, foot, winner, level, gap)
+            _step(problem, state, atoms, scores, noise)
+            pending.append((iteration + 1, state))
+
+
+def _admit(
+    problem: Problem, state: _Iterate, foot: Tensor, winner: Tensor, level: Tensor, gap: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give the winner a place where the next step would raise its weight.
+
+    Returns the neurons [B, K, d] and their scores at the foot above the mean, [B, K]: the gradient.
+    """
+    used = state.weights > 0
+    new = ~((state.index == winner[:, None]) & used).any(1)
+    lightest, place = state.weights.min(1, keepdim=True)
+    full = lightest[:, 0] > 0
+    count, width = state.index.shape
+    if width < min(len(problem.points), foot.shape[1] + 2) and (new & full).any():
+        state.widen(width + 1)
+        place, width = place.masked_fill(full[:, None], width), width + 1
+    else:
+        new &= ~full
+    state.index = state.index.scatter(
+        1, place, winner[:, None].where(new[:, None], state.index.gather(1, place))
+    )
+    atoms = problem.points.index_select(0, state.index.flatten()).view(count, width, -1)
+    scores = apply(atoms, foot) - problem.gamma.take(state.index) - level[:, None]
+    if not new.any():
+        return atoms, scores
+
+    edge = problem.points.index_select(0, winner) - state.momentum
+    bend = (problem.tangent(state.momentum.add(edge, alpha=_PROBE), state.times)[1] - state.slope) / _PROBE
+    coupling = apply(atoms, bend) - dot(state.momentum, bend)[:, None]
+    response = apply(state.inverse, coupling)
+    # The direction towards the winner that is conjugate to the face, and the curvature along it.
+    direction = (-state.weights - response).scatter_add_(1, place, torch.ones_like(lightest))
+    along_edge = dot(edge, bend).abs()
+    curvature = (along_edge - dot(coupling, response)).abs() + 1e-10 * along_edge + 1e-7 * gap
+    new &= dot(direction, scores) > 0.1 * gap
+    state.inverse.addcmul_((direction * (new / curvature)[:, None])[:, :, None], direction[:, None])
+    return atoms, scores
+
+
+def _step(problem: Problem, state: _Iterate, atoms: Tensor, scores: Tensor, noise: Tensor) -> None:
+    step = apply(state.inverse, scores)
+    step -= state.weights * step.sum(1, keepdim=True)
+    rise = dot(step, scores)
+    fall, blocker = (step / state.weights).nan_to_num_(0, 0, -torch.inf).min(1)
+    limit = 1 / (-fall).clamp_min(1e-100)
+    move = combine(step, atoms)
+    length, energy, slope, retries = _search(problem, state, move, rise, limit, noise)
+
+    change = slope - state.slope
+    change = apply(atoms, change) - dot(state.momentum, change)[:, None]
+    _learn(state.inverse, step * length[:, None], change, rise * length)
+
+    blocked = length >= limit
+    weights = state.weights.addcmul(length[:, None], step)
+    weights.scatter_(1, blocker[:, None], weights.gather(1, blocker[:, None]) * ~blocked[:, None])
+    leaving = (weights <= 4 * EPS * state.weights) & (step != 0)
+    state.weights, state.momentum = (
+        weights.masked_fill_(leaving, 0),
+        state.momentum.addcmul(length[:, None], move),
+    )
+    state.energy, state.slope, state.trouble = energy, slope, 0.85 * state.trouble + retries
+    while leaving.any():
+        _release(state.inverse, leaving)
+
+
+def _search(
+    problem: Problem, state: _Iterate, move: Tensor, rise: Tensor, limit: Tensor, noise: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A length at which the objective's slope along `move` has halved, or the limit if it rises that far.
+
+    Returns it with t H and the gradient there, and the number of retries. At a kink the slope jumps over the
+    target, and the last length at which the objective still rose is returned.
+    """
+    length, energy, slope = torch.zeros_like(rise), state.energy.clone(), state.slope.clone()
+    retries = torch.zeros_like(rise)
+    rows = (rise > 0).nonzero()[:, 0]
+    trial, low, high = limit[rows].clamp_max(1), length[rows], length[rows] + torch.inf
+    rise_low, rise_high = rise[rows], -rise[rows]
+    for attempt in range(_TRIALS):
+        if len(rows) == 0:
+            break
+        at = slice(None) if len(rows) == len(rise) else rows
+        value, tangent = problem.tangent(
+            state.momentum[at].addcmul(trial[:, None], move[at]), state.times[at]
+        )
+        left = rise[at] - dot(tangent - state.slope[at], move[at])
+        gain = trial * (rise[at] + dot(state.slope[at], move[at])) - (value - state.energy[at])
+        rising = left >= 0
+        done = (left.abs() <= 0.5 * rise[at]) & (rising | (gain >= -noise[at])) | rising & (
+            trial >= limit[at]
+        )
+        take = done | rising
+        length[at], energy[at] = trial.where(take, length[at]), value.where(take, energy[at])
+        slope[at], retries[at] = tangent.where(take[:, None], slope[at]), float(attempt)
+
+        low, rise_low = trial.where(rising, low), left.where(rising, rise_low)
+        high, rise_high = high.where(rising, trial), rise_high.where(rising, left)
+        secant = (rise_low / (rise_low - rise_high)).clamp(0.2 if attempt else 1e-6, 0.8)
+        further = torch.minimum(trial * (rise[at] / (rise[at] - left)).abs().clamp(2, 1e3), limit[at])
+        trial = further.where(high == torch.inf, low + secant * (high - low))
+        rest = (~done).nonzero()[:, 0]
+        rows, trial, low, high, rise_low, rise_high = (
+            a[rest] for a in (rows, trial, low, high, rise_low, rise_high)
+        )
+    return length, energy, slope, retries
+
+
+def _learn(inverse: Tensor, step: Tensor, change: Tensor, rise: Tensor) -> None:
+    """The BFGS update, for a step that changed the gradient of t H by `change`."""
+    response = apply(inverse, change)
+    curvature, expected = dot(step, change), dot(response, change)
+    # A step along which H is flat teaches only rounding, and one that went as expected teaches nothing.
+    useful = (curvature > 1e-4 * rise) & ((expected - curvature).abs() > 1e-4 * curvature)
+    if useful.any():
+        scale = (1 / curvature).where(useful, 0)[:, None]
+        half = (step * ((1 + expected[:, None] * scale) / 2) - response) * scale
+        inverse.addcmul_(half[:, :, None], step[:, None]).addcmul_(step[:, :, None], half[:, None])
+
+
+def _release(inverse: Tensor, leaving: Tensor) -> None:
+    """Free one of each row's leaving places: restrict the inverse to steps that leave its weight at 0."""
+    rows = leaving.any(1).nonzero()[:, 0]
+    place = leaving[rows].max(1).indices
+    column, pivot = inverse[rows, place], inverse[rows, place, place]
+    scaled = column * (1 / pivot).where(pivot > 0, 0)[:, None]
+    inverse.index_add_(0, rows, scaled[:, :, None] * column[:, None], alpha=-1)
+    inverse[rows, place] = 0
+    inverse[rows, :, place] = 0
+    leaving[rows, place] = False

@@ -1,0 +1,154 @@
+"""Hamiltonians that change over time, and the deep ResNet of their characteristics.
+
+Each stage takes the last one's solution as its initial data: g_0 = J*, g_k = conv(g_{k-1} + t_k H_k), S = g_N*.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor
+
+from hjtorch.nn import MaxPlusHJ
+from hjtorch.nn._callables import Function
+from hjtorch.nn._points import forward_points
+from hjtorch.pde._flow import ConcaveFlow, Flow
+from hjtorch.pde._line import LineFlow
+from hjtorch.pde._solve import FLOWS, Convexity, HopfSolution
+
+
+class Chain(HopfSolution):
+    """The solution S(x, t) that `chain` returns. x is [..., n], and t >= 0 broadcasts with its leading shape."""
+
+    switches: Tensor
+
+    def __init__(
+        self,
+        initial: MaxPlusHJ,
+        hamiltonians: Sequence[Function],
+        switches: Sequence[float],
+        convexities: Sequence[str],
+        tolerance: float,
+    ) -> None:
+        times = [float(time) for time in switches]
+        if len(times) != len(hamiltonians) - 1 or not all(
+            a <= b < torch.inf for a, b in pairwise([0, *times])
+        ):
+            raise ValueError(
+                f"switches must be the {len(hamiltonians) - 1} times, in order and not negative, at which one of "
+                f"the {len(hamiltonians)} Hamiltonians gives way to the next, got {times}."
+            )
+        super().__init__(initial, hamiltonians, convexities, tolerance)
+        if initial.dim > 1 and ("convex", "concave") in pairwise(convexities):
+            raise ValueError(
+                "In more than one dimension a concave stage must not follow a convex one, but convexity is "
+                f"{list(convexities)}: Hopf's formula is then a non-convex problem. Use a grid solver."
+            )
+        self.register_buffer("switches", torch.tensor(times, dtype=torch.float64, device=initial.p.device))
+
+    def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """S, [...]."""
+        return self._evaluate(lambda flow, x, t, _: flow.value(x, t), x, t)
+
+    def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The gradient in x, [..., n]."""
+        return self._evaluate(lambda flow, x, t, _: flow.momentum(x, t), x, t)
+
+    def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The derivative in t, [...]. At a switch, it is that of the stage that ends."""
+
+        def rate(flow: Flow, x: Tensor, times: Tensor, stage: Tensor) -> Tensor:
+            return -flow.energies(flow.momentum(x, times)).gather(1, stage[:, None])[:, 0]
+
+        return self._evaluate(rate, x, t)
+
+    def characteristic(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The states of the deep ResNet, [..., N + 1, n]: the characteristic at 0, at each switch, and at t.
+
+        From the last to the first, block k subtracts t_k grad H_k(p_k), where t_k is the time spent in stage k.
+        """
+        x, times, _, shape = self._schedule(x, t)
+        states, dtype = [x.double()], self._dtype(x)
+        for stages, flow in reversed(list(self._flows())):
+            moves = times[:, stages, None] * flow.velocities(states[-1], times[:, stages])
+            for move in reversed(moves.unbind(1)):
+                states.append(states[-1] - move)
+        return torch.stack(states[::-1], 1).to(dtype).reshape(*shape, len(states), x.shape[1])
+
+    def foot(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """Where the characteristic through (x, t) starts, u = x - sum_k t_k grad H_k(p_k): [..., n]."""
+        return self.characteristic(x, t)[..., 0, :]
+
+    def _schedule(self, x: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
+        """x [B, n]; the time in each stage [B or 1, N]; the stage reached [B]; the leading shape."""
+        x, t, shape = forward_points(x, t, self.initial.dim, self.initial.p.device)
+        self._verify()
+        t, switches = t.double(), self.switches.double()
+        starts, ends = torch.nn.functional.pad(switches, (1, 0)), torch.nn.functional.pad(switches, (0, 1))
+        stage, every = (t > switches).sum(1, keepdim=True), torch.arange(len(starts), device=t.device)
+        times = (t - starts).where(every == stage, (ends - starts).where(every < stage, 0))
+        return x, times, stage[:, 0].expand(len(x)), shape
+
+    def _flows(self) -> Iterator[tuple[slice, Flow]]:
+        """Runs of stages whose flows commute, each with one flow that starts where the last one ended."""
+        runs, start = [], 0
+        for convexity, run in groupby(self.convexities):
+            stop = start + len(list(run))
+            if convexity == "concave" or (convexity == "convex" and stop == len(self.convexities)):
+                runs.append((slice(start, stop), convexity))
+            else:
+                runs += [(slice(stage, stage + 1), "neither") for stage in range(start, stop)]
+            start = stop
+        neurons = self._neurons()
+        durations = torch.nn.functional.pad(self.switches.double(), (1, 0)).diff()
+        for stages, convexity in runs:
+            flow = FLOWS[convexity](*neurons, list(self.hamiltonians)[stages], self.tolerance / len(runs))
+            yield stages, flow
+            if stages.stop < len(self.convexities):
+                assert isinstance(flow, ConcaveFlow | LineFlow)
+                neurons = flow.advance(durations[stages])
+
+    def _evaluate(self, quantity: Callable[..., Tensor], x: Tensor, t: float | Tensor) -> Tensor:
+        x, times, stage, shape = self._schedule(x, t)
+        rows, parts = [], []
+        for stages, flow in self._flows():
+            at = ((stage >= stages.start) & (stage < stages.stop)).nonzero()[:, 0]
+            if len(at) or len(x) == 0:
+                own = times[at if len(times) > 1 else slice(None), stages]
+                rows.append(at)
+                parts.append(quantity(flow, x[at].double(), own, stage[at] - stages.start))
+            if rows and sum(map(len, rows)) == len(x):
+                break
+        result = parts[0] if len(parts) == 1 else torch.cat(parts)[torch.cat(rows).argsort()]
+        return result.to(self._dtype(x)).reshape(shape + result.shape[1:])
+
+
+def for_each(convexity: Convexity | Sequence[Convexity], count: int) -> list[Convexity]:
+    convexities = [convexity] * count if isinstance(convexity, str) else list(convexity)
+    if len(convexities) != count:
+        raise ValueError(
+            f"convexity must be one word, or one for each of {count} Hamiltonians, got {convexity}."
+        )
+    return convexities
+
+
+def chain(
+    initial: MaxPlusHJ,
+    hamiltonians: Sequence[Function],
+    switches: Sequence[float],
+    *,
+    convexity: Convexity | Sequence[Convexity],
+    tolerance: float = 1e-6,
+) -> Chain:
+    """The viscosity solution for a Hamiltonian that is hamiltonians[0] until switches[0], then the next, and so on.
+
+    The last holds for ever. `convexity` is one word, or one for each stage, as in `solve`. In one dimension any
+    sequence is solved; in more, concave stages followed by convex ones.
+
+    >>> absolute = MaxPlusHJ.from_parameters(p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2))
+    >>> stages = [lambda p: 1 - p.abs().sum(-1), lambda p: p.abs().sum(-1) - 1]
+    >>> solution = chain(absolute, stages, [1.0], convexity=["concave", "convex"])
+    >>> round(solution(torch.zeros(1), 2.0).item(), 5)
+    1.0
+    """
+    return Chain(initial, hamiltonians, switches, for_each(convexity, len(hamiltonians)), tolerance)

@@ -1,0 +1,169 @@
+"""Flows carry initial data J = max_i (<p_i, x> - gamma_i) forward in time under some Hamiltonians.
+
+All take points x [B, n] and times [B, N] or [1, N], one for each Hamiltonian. This module has the flow of
+concave Hamiltonians, which is a net, and what the flows that search for Hopf's maximiser share.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from hjtorch.functional import max_plus
+from hjtorch.nn._callables import Function, call, gradient_of, trainable_tensors
+from hjtorch.pde._envelope import Lagrangian, Stationary, Value, energy, mix
+from hjtorch.pde._hopf import WORKSPACE, Maximiser, Problem, combine
+
+
+@dataclass
+class Flow(ABC):
+    p: Tensor  # [m, n]
+    gamma: Tensor  # [m]
+    hamiltonians: Sequence[Function]
+    tolerance: float
+
+    @abstractmethod
+    def value(self, x: Tensor, times: Tensor) -> Tensor:
+        """S, [B]."""
+
+    @abstractmethod
+    def momentum(self, x: Tensor, times: Tensor) -> Tensor:
+        """The gradient of S, [B, n]."""
+
+    @abstractmethod
+    def velocities(self, x: Tensor, times: Tensor) -> Tensor:
+        """The gradient of each Hamiltonian along the characteristic, [B, N, n]."""
+
+    @abstractmethod
+    def gap(self, x: Tensor, times: Tensor) -> Tensor:
+        """How far the true solution may lie above `value`, [B]."""
+
+    def energies(self, momenta: Tensor) -> Tensor:
+        """Each Hamiltonian at momenta [B, n], as [B, N]."""
+        return torch.stack([call(h, momenta, "hamiltonian") for h in self.hamiltonians], 1)
+
+    def _gradients(self, momenta: Tensor) -> Tensor:
+        """Each Hamiltonian's gradient at momenta [B, n], as [B, N, n]."""
+        return torch.stack(
+            [gradient_of(partial(call, h, name="hamiltonian"), momenta) for h in self.hamiltonians], 1
+        )
+
+
+@dataclass
+class ConcaveFlow(Flow):
+    """The net with theta_i = H(p_i). Hopf's objective is convex in the weights, so a vertex maximises it."""
+
+    def __post_init__(self) -> None:
+        self.theta = self.energies(self.p).masked_fill(self.gamma[:, None] == torch.inf, 0)
+
+    def value(self, x: Tensor, times: Tensor) -> Tensor:
+        return max_plus(x, self.p, self.gamma, t=times, theta=self.theta)
+
+    def momentum(self, x: Tensor, times: Tensor) -> Tensor:
+        value, index = max_plus(x, self.p, self.gamma, t=times, theta=self.theta, return_indices=True)
+        # The product is NaN where the point is, and lets autograd find the derivative 0 in x and t.
+        return self.p[index] + 0 * value[:, None]
+
+    def velocities(self, x: Tensor, times: Tensor) -> Tensor:
+        return self._gradients(self.momentum(x, times))
+
+    def gap(self, x: Tensor, times: Tensor) -> Tensor:
+        return 0 * self.value(x, times).detach().abs()
+
+    def advance(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        """The p and gamma of the solution at these times [N]."""
+        return self.p, self.gamma + self.theta @ times.to(self.p)
+
+
+class SearchFlow(Flow):
+    """A flow that finds the maximiser for each point. Its p and gamma are float64, and gamma is finite."""
+
+    @abstractmethod
+    def maximise(self, problem: Problem, x: Tensor, times: Tensor) -> Maximiser:
+        """For finite x [B, n] and times [B, N] in float64, B >= 1."""
+
+    def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
+        """Only the values, for which a flow may know a faster way. Here x has any dtype."""
+        return self.maximise(problem, x.double(), times.expand(len(x), -1)).value
+
+    def value(self, x: Tensor, times: Tensor) -> Tensor:
+        if self._trainable(x, times) is None:
+            return self._over_finite(lambda x, t: self.estimate(self.problem(), x, t), x, times)
+        return self._derive(
+            lambda best, lagrangian, *inputs: Value.apply(lagrangian, best.value, *inputs), x, times
+        )
+
+    def momentum(self, x: Tensor, times: Tensor) -> Tensor:
+        return self._derive(lambda best, _, weights, *__: mix(self.p, best.index, weights), x, times)
+
+    def velocities(self, x: Tensor, times: Tensor) -> Tensor:
+        def mean(
+            best: Maximiser, lagrangian: Lagrangian, weights: Tensor, shares: Tensor, *_: Tensor
+        ) -> Tensor:
+            slopes = self._gradients(lagrangian.moving_probes(mix(self.p, best.index, weights)))
+            return combine(shares, slopes.view(*shares.shape, -1)).view(len(shares), *slopes.shape[1:])
+
+        return self._derive(mean, x, times)
+
+    @torch.no_grad()
+    def gap(self, x: Tensor, times: Tensor) -> Tensor:
+        return self._derive(lambda best, *_: best.gap.clamp_min(0), x, times)
+
+    def problem(self) -> Problem:
+        return Problem(self.p.detach(), self.gamma.detach(), partial(energy, self.hamiltonians))
+
+    def _trainable(self, x: Tensor, times: Tensor) -> list[Tensor] | None:
+        """The Hamiltonians' tensors that need a gradient, or None if nothing at all needs one."""
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            raise NotImplementedError(
+                "A solution for a convex or general Hamiltonian iterates to a tolerance, which torch.func and "
+                "forward-mode AD cannot follow. Pass a whole batch and use .momentum, .time_derivative or "
+                "torch.autograd.grad."
+            )
+        if not torch.is_grad_enabled():
+            return None
+        found = trainable_tensors(self.hamiltonians, self.p[:2])
+        return found if found or any(a.requires_grad for a in (x, times, self.p, self.gamma)) else None
+
+    def _derive(self, result: Callable[..., Tensor], x: Tensor, times: Tensor) -> Tensor:
+        """result(maximiser, lagrangian, weights, shares, *data), over parts of the batch that bound memory."""
+        trainable = self._trainable(x, times)
+
+        def whole(x: Tensor, times: Tensor) -> Tensor:
+            x, times, problem = x.double(), times.expand(len(x), -1), self.problem()
+            with torch.no_grad():
+                best = self.maximise(problem, x.detach(), times.detach())
+            size = max(1, WORKSPACE // (best.shares.shape[1] * x.shape[1]))
+            parts = []
+            for start, own_x, own_times in zip(
+                range(0, len(x), size), x.split(size), times.split(size), strict=True
+            ):
+                part, data = (
+                    best[start : start + size],
+                    (own_x, own_times, self.p, self.gamma, *(trainable or ())),
+                )
+                lagrangian = Lagrangian(
+                    self.hamiltonians, trainable or (), part.index, part.probes, problem.basis
+                )
+                unknowns = part.weights, part.shares
+                if trainable is not None:
+                    unknowns = Stationary.apply(lagrangian, *unknowns, *data)
+                parts.append(result(part, lagrangian, *unknowns, *data))
+            return torch.cat(parts)
+
+        return self._over_finite(whole, x, times)
+
+    def _over_finite(self, evaluate: Callable[[Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
+        """Evaluate, with NaN for each point that is not finite."""
+        times = times.double()
+        if len(x) == 0:
+            return evaluate(x.sum(0, keepdim=True), times.sum(0, keepdim=True))[:0]
+        if (x.detach().sum() + times.detach().sum()).isfinite():
+            return evaluate(x, times)
+        finite = x.isfinite().all(1, keepdim=True) & times.isfinite().all(1, keepdim=True)
+        result = evaluate(x.where(finite, 0), times.where(finite, 0))
+        return result.where(finite.view(-1, *[1] * (result.ndim - 1)), torch.nan)

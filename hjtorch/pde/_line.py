@@ -1,0 +1,163 @@
+"""The flow of any continuous Hamiltonian in one dimension: a net with more neurons on the graph of J*.
+
+With theta = H(p) at these nodes, the net solves the equation for the broken line through them, and lies below
+the solution by at most t times the height of that line above H. Nodes are added until that is within the
+tolerance at the largest t of the call.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hjtorch.functional import max_plus
+from hjtorch.nn._callables import call, require_finite
+from hjtorch.pde._flow import SearchFlow
+from hjtorch.pde._hopf import EPS, Maximiser, Problem
+from hjtorch.pde._neurons import to_numpy
+
+_FIRST_NODES = 2048
+_MOST_NODES = 2**23
+_BISECTIONS = 12
+
+
+class Nodes(NamedTuple):
+    vertices: Tensor  # [v], the neurons that are the corners of J*, in order
+    p: Tensor  # [k], in order
+    cell: Tensor  # [k], the last corner at or before each
+    theta: Tensor  # [k]
+    error: float  # the height of the broken line above H
+
+
+def lower_hull(p: Tensor, gamma: Tensor) -> Tensor:
+    """The indices of the corners of the lower hull of the points (p_i, gamma_i), from left to right."""
+    from scipy.optimize import isotonic_regression
+
+    abscissas, heights = to_numpy(p), to_numpy(gamma)
+    order = np.lexsort((heights, abscissas))
+    order = order[np.diff(abscissas[order], prepend=-np.inf) > 0]
+    if len(order) > 2:
+        # The hull's slopes are the increasing sequence nearest to those of the chords.
+        widths = np.diff(abscissas[order])
+        order = order[isotonic_regression(np.diff(heights[order]) / widths, weights=widths).blocks]
+    return torch.as_tensor(order, device=p.device)
+
+
+class LineFlow(SearchFlow):
+    """Takes one Hamiltonian."""
+
+    @torch.no_grad()
+    def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
+        return self._net(self._refine(float(times.max())), x.double(), times)[0]
+
+    def maximise(self, problem: Problem, x: Tensor, times: Tensor) -> Maximiser:
+        nodes = self._refine(float(times.max()))
+        value, winner = self._net(nodes, x, times[:1] if times.stride(0) == 0 else times)
+        corners, heights = problem.points[nodes.vertices, 0], problem.gamma[nodes.vertices]
+        slopes = pad(pad(heights.diff() / corners.diff(), (1, 0), value=-torch.inf), (0, 1), value=torch.inf)
+        x, cell, node = x[:, 0], nodes.cell[winner], nodes.p[winner]
+        # The slopes of J* on each side of the winner are the feet of the characteristics there.
+        foot_left, foot_right = slopes[cell + (node > corners[cell])], slopes[cell + 1]
+
+        def speed(p: Tensor) -> Tensor:
+            return problem.tangent(p[:, None], times)[1][:, 0]
+
+        # The maximiser is next to the winner, on the side to which Hopf's objective rises.
+        hair = 1e-11 * (corners[-1] - corners[0]) + 4 * EPS * node.abs()
+        low, high = (node - hair).clamp_min(corners[0]), (node + hair).clamp_max(corners[-1])
+        right = x - speed(high) > foot_right
+        left = (x - speed(low) < foot_left) & ~right
+        moves = left | right
+        foot_left, foot_right = foot_right.where(right, foot_left), foot_left.where(left, foot_right)
+        cell = cell - (left & (node == corners[cell])).long()
+        low, high = (
+            nodes.p[(winner - 1).clamp_min(0)].where(left, high.where(right, low)),
+            nodes.p[(winner + 1).clamp_max(len(nodes.p) - 1)].where(right, low.where(left, high)),
+        )
+        for _ in range(_BISECTIONS if moves.any() else 0):
+            middle = (low + high) / 2
+            rises = x - speed(middle) > foot_left
+            low, high = middle.where(moves & rises, low), middle.where(moves & ~rises, high)
+
+        slow, fast = speed(low), speed(high)
+        wanted = ((slow + fast) / 2).clamp(x - foot_right, x - foot_left)
+        share = ((wanted - slow) / (fast - slow)).nan_to_num(0.5).clamp(0, 1)
+        momentum = low.lerp(high, share).where(moves, node)
+        ends = torch.stack([cell, (cell + 1).clamp_max(len(corners) - 1)], 1)
+        weight = ((momentum - corners[cell]) / corners[ends].diff()[:, 0]).nan_to_num(0, 0, 0).clamp(0, 1)
+        gap = times[:, 0] * nodes.error
+        weights, shares = torch.stack([1 - weight, weight], 1), torch.stack([1 - share, share], 1)
+        probes = torch.stack([low, high], 1)[:, :, None]
+        return Maximiser(
+            value, gap, 0 * gap, nodes.vertices[ends], weights, momentum[:, None], probes, shares
+        )
+
+    def advance(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        """The p and gamma of a net that is the solution at this time [1], within the tolerance."""
+        nodes = self._refine(float(times))
+        p, gamma = self._neurons(nodes)
+        return p, gamma + times.to(p) * self.energies(p)[:, 0]
+
+    def _neurons(self, nodes: Nodes) -> tuple[Tensor, Tensor]:
+        """Under differentiation only the corners move, so that a node on a kink of H stays on it."""
+        corners, heights = self.p[nodes.vertices, 0], self.gamma[nodes.vertices]
+        start = corners[nodes.cell]
+        p = start.where(start == nodes.p, nodes.p)
+        slopes = pad(heights.diff() / corners.diff(), (0, 1))
+        return p[:, None], heights[nodes.cell] + slopes[nodes.cell] * (p - start)
+
+    def _net(self, nodes: Nodes, x: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+        return max_plus(x, *self._neurons(nodes), t=times[:, 0], theta=nodes.theta, return_indices=True)
+
+    @torch.no_grad()
+    def _refine(self, horizon: float) -> Nodes:
+        def sample(p: Tensor) -> Tensor:
+            points = p.reshape(-1, 1)
+            return require_finite(
+                call(self.hamiltonians[0], points, "hamiltonian"), points, "hamiltonian"
+            ).view_as(p)
+
+        vertices = lower_hull(self.p[:, 0], self.gamma)
+        corners = self.p[vertices, 0]
+        span = float(corners[-1] - corners[0])
+        left, right = corners[:-1], corners[1:]
+        pieces = ((right - left) * (_FIRST_NODES / (span or 1))).ceil().long()
+        found, count, error = [corners[-1:]], 1, 0.0
+        allowed = self.tolerance / max(horizon, 1e-300)
+        while len(left):
+            left, right = _subdivide(left, right, pieces)
+            heights = sample(left[:, None].lerp(right[:, None], left.new_tensor([0, 0.25, 0.5, 0.75, 1])))
+            chords = heights[:, :1].lerp(heights[:, -1:], left.new_tensor([0.25, 0.5, 0.75]))
+            # If H is convex on an interval, the largest height is at most twice that at the middle.
+            above = 2 * (chords - heights[:, 1:-1]).amax(1)
+            allowed = max(allowed, 16 * EPS * float(heights.abs().max()))
+            coarse = above > allowed
+            found.append(left[~coarse])
+            count, error = count + len(found[-1]), max(error, float(above.masked_fill(coarse, 0).max()))
+            left, right = left[coarse], right[coarse]
+            pieces = (above[coarse] / allowed).sqrt().clamp_max(32).long() + 1
+            narrow = right - left < 8 * EPS * (span + left.abs())
+            if narrow.any():
+                raise ValueError(
+                    f"hamiltonian must be continuous, but jumps by about {above[coarse][narrow][0]:.3g} at "
+                    f"{left[narrow][0]:.6g}. Smooth it there, or pass a larger tolerance."
+                )
+            if count + int(pieces.sum()) > _MOST_NODES:
+                raise ValueError(
+                    f"A tolerance of {self.tolerance:.3g} at t = {horizon:.3g} must take at most {_MOST_NODES} "
+                    'neurons, but takes more. Pass a larger one, or convexity="convex" if that holds.'
+                )
+        p = torch.cat(found).unique()
+        return Nodes(vertices, p, torch.searchsorted(corners, p, right=True) - 1, sample(p), error)
+
+
+def _subdivide(left: Tensor, right: Tensor, pieces: Tensor) -> tuple[Tensor, Tensor]:
+    """Cut each interval into its number of equal pieces."""
+    owner = torch.repeat_interleave(pieces)
+    place = (
+        torch.arange(len(owner), device=left.device, dtype=left.dtype) - (pieces.cumsum(0) - pieces)[owner]
+    )
+    left, right, pieces = left[owner], right[owner], pieces[owner]
+    return left.lerp(right, place / pieces), left.lerp(right, (place + 1) / pieces)

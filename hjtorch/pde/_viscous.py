@@ -1,0 +1,194 @@
+"""Viscous equations: Cole-Hopf nets for any initial data, and the limit of smooth layers as eps goes to 0."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from hjtorch.nn import LaxOleinikHJ, LogSumExpHJ, MaxPlusHJ, ViscousHJ
+from hjtorch.nn._callables import Function, call, describe, gradient, hold, recording, variable
+from hjtorch.nn._lax_oleinik import cole_hopf_net
+from hjtorch.nn._points import check_positive, forward_points
+
+_MOST_NEURONS = 2**22
+# In units of the heat kernel's width sqrt(eps t): the first lattice's spacing, and its margin about the points.
+_SPACING, _MARGIN = 0.7, 8.0
+
+
+class ColeHopfSolution(nn.Module):
+    """The solution S(x, t) that `cole_hopf` returns. x is [..., n], and t >= 0 broadcasts with its leading shape."""
+
+    def __init__(self, initial: Function, eps: float, tolerance: float) -> None:
+        super().__init__()
+        self.initial = hold(initial, "initial")
+        self.eps, self.tolerance = check_positive(eps, "eps"), check_positive(tolerance, "tolerance")
+
+    def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """S, [...]."""
+        return self._evaluate("value", x, t)
+
+    def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The gradient in x, [..., n]. It solves Burgers' equation with viscosity eps / 2."""
+        return self._evaluate("momentum", x, t)
+
+    def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The derivative in t, [...]."""
+        return self._evaluate("time_derivative", x, t)
+
+    def laplacian(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+        """The Laplacian in x, [...]."""
+        return self._evaluate("laplacian", x, t)
+
+    def extra_repr(self) -> str:
+        return f"eps={self.eps}, tolerance={self.tolerance}"
+
+    def _evaluate(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
+        dim = x.shape[-1] if isinstance(x, Tensor) and x.ndim else 1
+        points, times, shape = forward_points(x, t, dim, None)
+        if dim > 3:
+            raise ValueError(
+                f"x must have shape [..., n] with n at most 3, as the net is a lattice, got {list(x.shape)}. In one "
+                "dimension pass x[..., None]; in many, give hjtorch.nn.LaxOleinikHJ samples of your own."
+            )
+        points, times = points.double(), times.double().expand(len(points), 1)
+        finite = points.isfinite().all(1) & times[:, 0].isfinite()
+        started = times[:, 0] > 0
+        rows = [(~finite).nonzero()[:, 0], (finite & ~started).nonzero()[:, 0]]
+        start = self._at_start(quantity, points[rows[1]], times[rows[1], 0])
+        parts = [start.new_full((len(rows[0]), *start.shape[1:]), torch.nan), start]
+        pending = [(finite & started).nonzero()[:, 0]]
+        while pending and len(at := pending.pop()):
+            own, own_times = points[at], times[at]
+            if (half := self._split(own.detach(), own_times.detach()[:, 0])) is not None:
+                pending += [at[half], at[~half]]
+                continue
+            rows.append(at)
+            parts.append(self._converged(quantity, own, own_times))
+        result = torch.cat(parts)[torch.cat(rows).argsort()]
+        return result.to(x.dtype).reshape(shape + result.shape[1:])
+
+    def _split(self, x: Tensor, t: Tensor) -> Tensor | None:
+        """Half of the points, if one lattice would be too fine for the latest or too wide for the nearest."""
+        earliest, latest = t.aminmax()
+        if latest > 16 ** (1 / x.shape[1]) * earliest:
+            return t < (earliest.sqrt() * latest.sqrt())
+        low, high = x.aminmax(dim=0)
+        axis = int((high - low).argmax())
+        if (high - low)[axis] > (512, 48, 16)[x.shape[1] - 1] * (self.eps * earliest).sqrt():
+            return x[:, axis] <= (low[axis] + (high - low)[axis] / 2.001)
+        return None
+
+    def _converged(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
+        """Widen the lattice until that changes nothing, then refine it until that changes nothing."""
+        earliest, latest = (float(time) for time in t.detach().aminmax())
+        spacing, margin = _SPACING * math.sqrt(self.eps * earliest), _MARGIN * math.sqrt(self.eps * latest)
+        low, high = x.detach().aminmax(dim=0)
+
+        def net(spacing: float, margin: float, quantity: str) -> Tensor:
+            return cole_hopf_net(
+                quantity, x, t, *self._lattice(low - margin, high + margin, spacing), self.eps
+            )
+
+        def close(a: Tensor, b: Tensor, rounding: float) -> bool:
+            return bool(((a - b).abs() <= (self.tolerance + rounding) * (1 + b.abs())).all())
+
+        with torch.no_grad():
+            # A kernel's own width is no bound: steep data pull weight from afar. Only its logarithm shows that.
+            narrow = net(spacing, margin, "value")
+            while not close(narrow / self.eps, (wide := net(spacing, 2 * margin, "value")) / self.eps, 1e-14):
+                narrow, margin = wide, 2 * margin
+            margin *= 1.25
+            coarse = narrow if quantity == "value" else net(spacing, margin, quantity)
+        # Sums that rounding has spoilt would never agree: see `cole_hopf_net` for the terms that cancel.
+        order = {"value": 0, "momentum": 1}.get(quantity, 2)
+        reach = float((high - low).max()) + margin
+        rounding = (
+            1e-15 * (reach**2 / earliest + float(narrow.abs().max())) / (self.eps * earliest) ** (order / 2)
+        )
+        agreed = 0
+        while True:
+            spacing *= 0.618  # no two lattices meet a kink of the data in the same way
+            fine = net(spacing, margin, quantity)
+            agreed = agreed + 1 if close(coarse, fine.detach(), rounding) else 0
+            if agreed == 2 or (agreed and close(coarse, fine.detach(), rounding - 0.999 * self.tolerance)):
+                return fine
+            coarse = fine.detach()
+
+    def _lattice(self, low: Tensor, high: Tensor, spacing: float) -> tuple[Tensor, Tensor]:
+        """Neurons (u, a) that make the net the trapezoidal rule for the Cole-Hopf integral."""
+        first, counts = (low / spacing).floor(), ((high - low) / spacing + 3).tolist()
+        if math.prod(counts) > _MOST_NEURONS:
+            raise ValueError(
+                f"The Cole-Hopf integral must reach a tolerance of {self.tolerance:.3g} on {_MOST_NEURONS} neurons, "
+                "but does not. Either it diverges, or initial is too rough for this eps and t: pass a larger tolerance."
+            )
+        axes = [
+            (start + torch.arange(int(count)).to(low)) * spacing
+            for start, count in zip(first, counts, strict=True)
+        ]
+        u = torch.cartesian_prod(*axes).view(-1, len(axes))
+        a = call(self.initial, u, "initial")
+        if not (a > -torch.inf).all():
+            where = describe(u[~(a > -torch.inf)][0])
+            raise ValueError(f"initial must be defined on all of space, but is NaN or -inf at {where}.")
+        return u, a + self.eps * len(axes) * (math.log(2 * math.pi * self.eps) / 2 - math.log(spacing))
+
+    def _at_start(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
+        """The initial data and their derivatives, by autograd. `t` is 0, and there for its gradient."""
+        again = torch.is_grad_enabled()
+        if len(x) == 0:
+            return x if quantity == "momentum" else t
+        with recording():
+            at = variable(x)
+            value = call(self.initial, at, "initial")
+            momentum = gradient(value, at, create_graph=True)
+            if quantity in ("value", "momentum") and not (again and t.requires_grad):
+                result = value if quantity == "value" else momentum
+            else:
+                laplacian = sum(
+                    gradient(part, at, create_graph=True)[:, k] for k, part in enumerate(momentum.T)
+                )
+                rate = (self.eps * laplacian - momentum.square().sum(1)) / 2
+                if quantity == "momentum":
+                    result = momentum + t[:, None] * gradient(rate, at, create_graph=True)
+                else:
+                    result = {"value": value + t * rate, "laplacian": laplacian, "time_derivative": rate}[
+                        quantity
+                    ]
+        needed = again and (
+            x.requires_grad or t.requires_grad or call(self.initial, x, "initial").requires_grad
+        )
+        return result if needed else result.detach()
+
+
+def cole_hopf(initial: Function, *, eps: float, tolerance: float = 1e-6) -> ColeHopfSolution:
+    """The solution of S_t + |grad S|^2 / 2 = (eps / 2) laplacian S with S(., 0) = initial, as a module S(x, t).
+
+    `initial` maps [..., n] to [...] for n up to 3, and need not be convex. Each call lays smooth `LaxOleinikHJ`
+    nets on lattices about its points, and widens and refines them until the result changes by less than
+    `tolerance` times (1 + its size). For analytic data it is then usually exact to rounding.
+
+    >>> solution = cole_hopf(lambda x: x.square().sum(-1) / 2, eps=0.1)
+    >>> solution.momentum(torch.tensor([[3.0]]), 2.0)  # x / (1 + t)
+    tensor([[1.]])
+    """
+    return ColeHopfSolution(initial, eps, tolerance)
+
+
+def inviscid_limit(layer: LogSumExpHJ | ViscousHJ | LaxOleinikHJ) -> MaxPlusHJ | LaxOleinikHJ:
+    """The layer that a smooth one tends to as eps goes to 0, with copies of its parameters.
+
+    For m neurons it lies below a log-sum-exp layer by at most eps log m. The limit of a `ViscousHJ` is the
+    viscosity solution of f_t - |grad f|^2 / 2 = 0.
+
+    >>> smooth = ViscousHJ.from_parameters(p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2), eps=0.1)
+    >>> inviscid_limit(smooth)(torch.zeros(1), 1.0).item()
+    0.5
+    """
+    if isinstance(layer, LaxOleinikHJ):
+        return LaxOleinikHJ.from_parameters(u=layer.u, a=layer.a, lagrangian=layer.lagrangian)
+    if not isinstance(layer, LogSumExpHJ | ViscousHJ):
+        raise TypeError(
+            f"layer must be a LogSumExpHJ, ViscousHJ or LaxOleinikHJ, got {type(layer).__name__}."
+        )
+    return MaxPlusHJ.from_parameters(p=layer.p, gamma=layer.gamma, theta=layer.theta.to(layer.p.dtype))

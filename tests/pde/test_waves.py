@@ -1,0 +1,136 @@
+"""Conservation laws and viscous equations against known answers."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+from hjtorch import pde
+from hjtorch.nn import LaxOleinikHJ, ViscousHJ
+from tests.pde.problems import kinetic, march, tensor
+
+NU = 0.01 / math.pi
+
+
+def burgers(u):
+    return u * u / 2
+
+
+def buckley_leverett(u):
+    return u**2 / (u**2 + (1 - u) ** 2 / 2)
+
+
+def test_buckley_leverett(device):
+    u = pde.riemann(buckley_leverett, 1, 0)
+    speed, state = (1 + math.sqrt(3)) / 2, 1 / math.sqrt(3)
+    around = tensor([-1, speed - 1e-6, speed + 1e-6]).to(device)
+    torch.testing.assert_close(u(3 * around, 3.0).cpu(), tensor([1, state, 0]), atol=1e-5, rtol=0)
+    fan = torch.linspace(state + 1e-3, 1, 50, dtype=torch.float64, device=device).requires_grad_()
+    (speeds,) = torch.autograd.grad(buckley_leverett(fan).sum(), fan)
+    torch.testing.assert_close(u(speeds, 1.0), fan)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e4])
+def test_burgers_fan_and_shock(scale):
+    x, t = scale * torch.randn(40, 1).double().requires_grad_(), tensor([0, 0.5, 2])
+    fan = pde.riemann(burgers, -scale, 2 * scale)(x, t)
+    torch.testing.assert_close(fan / scale, (x / t / scale).clamp(-1, 2))
+    (slope,) = torch.autograd.grad(fan[:, 2].sum(), x)
+    torch.testing.assert_close(slope, 0.5 * ((x > -2 * scale) & (x < 4 * scale)).double())
+    shock = pde.riemann(burgers, 2 * scale, -scale)(x, t)
+    torch.testing.assert_close(shock / scale, 2 - 3 * (x > scale * t / 2).double())
+    assert (pde.riemann(burgers, scale, scale)(x, t) == scale).all()
+
+
+@pytest.mark.parametrize(
+    ("flux", "states", "jumps"),
+    [
+        (lambda u: u**3 / 2, [1, -1], [0]),
+        (lambda u: u**3 / 2, [-1, 1], [0]),
+        (lambda u: (4 * u).sin() / 2 + u.abs() / 3, [1, 0.2, -1], [-0.5, 0.3]),
+        (burgers, [0.5, 1, -1, 0.3, -0.6, 0], [-1, -0.5, 0, 0.4, 1]),
+        (lambda u: u * (1 - u), [0.2, 1, 0, 0.6], [-1, 0, 0.5]),
+    ],
+)
+def test_finite_volumes_converge_to_the_entropy_solution(flux, states, jumps):
+    u, errors = pde.entropy_solution(flux, states, jumps), []
+    for cells in 400, 1600:
+        edges = torch.linspace(-5, 5, cells + 1, dtype=torch.float64)
+        start = states[0] * edges + ((edges[:, None] - tensor(jumps)).relu() * tensor(states).diff()).sum(1)
+        volumes = march(start, flux, edges, 1.0).diff() / edges.diff()
+        errors.append((volumes - u((edges[1:] + edges[:-1]) / 2, 1.0)).abs().mean())
+    assert errors[1] < min(0.6 * errors[0], 0.015)
+
+
+def test_an_entropy_solution_is_a_module():
+    u, x = pde.riemann(burgers, -1, 1), torch.randn(5)
+    other = pde.riemann(burgers, 3, 2)
+    other.load_state_dict(u.state_dict())
+    for twin in other, copy.deepcopy(u), pickle.loads(pickle.dumps(u)).float():
+        torch.testing.assert_close(twin(x, 1.0), x.clamp(-1, 1))
+    left = tensor(-1.0).requires_grad_()
+    assert torch.autograd.grad(pde.riemann(burgers, left, 1)(tensor([-2, -3, 0.5]), 1.0).sum(), left)[0] == 2
+    assert u(x[:0], 1.0).shape == (0,)
+    assert u(tensor([torch.nan, torch.inf]), 1.0).nan_to_num(7).tolist() == [7, 1]
+    with pytest.raises(ValueError, match="T - t"):
+        u(x, -1.0)
+    with pytest.raises(ValueError, match="neither"):
+        pde.entropy_solution(buckley_leverett, [0, 1, 0], [0, 1])
+
+
+def cosine(x):
+    return (math.pi * x[..., 0]).cos() / math.pi
+
+
+def test_basdevant_steepest_slope():
+    u, eps = torch.linspace(-3, 3, 513, dtype=torch.float64)[:, None], 2 * NU
+    for solution in LaxOleinikHJ.from_parameters(u=u, a=cosine(u), eps=eps), pde.cole_hopf(cosine, eps=eps):
+        assert solution.laplacian(tensor([0.0]), 1.6037 / math.pi).item() == pytest.approx(-152.00516, abs=1e-5)
+
+
+def test_three_waves():
+    layer = ViscousHJ.from_parameters(
+        p=tensor([[-0.1], [-0.5], [-1]]), gamma=tensor([-0.05, -0.25, -0.375]), eps=2 * NU
+    )
+    x, t = torch.rand(200).double(), torch.rand(200).double()
+    exponents = torch.stack([-0.05 * (x - 0.5 + 4.95 * t), -0.25 * (x - 0.5 + 0.75 * t), -0.5 * (x - 0.375)], 1)
+    torch.testing.assert_close(-layer.momentum(x[:, None], t)[:, 0], (exponents / NU).softmax(1) @ tensor([0.1, 0.5, 1]))
+
+
+def test_viscous_burgers_against_quadrature(device):
+    x, t = torch.linspace(-1, 1, 33, dtype=torch.float64)[:, None], tensor([0, 1e-6, 0.01, 0.3, 1])
+    z = torch.linspace(-40, 40, 2001, dtype=torch.float64)
+    feet = x[..., None] + (2 * NU * t).sqrt()[:, None] * z
+    weights = (-cosine(feet[..., None]) / (2 * NU) - z**2 / 2).softmax(-1)
+    exact = -(weights * (math.pi * feet).sin()).sum(-1)
+    u = pde.cole_hopf(cosine, eps=2 * NU).momentum(x[:, None].to(device), t.to(device))[..., 0].cpu()
+    assert (u - exact).norm() < 1e-10 * exact.norm()
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_cole_hopf_for_quadratic_data(dim):
+    scale = tensor(1.5).requires_grad_()
+    solution = pde.cole_hopf(lambda x: scale * kinetic(x), eps=0.2)
+    x, t = torch.randn(4, dim).double().requires_grad_(), tensor([0, 0.2, 0.3, 2]).requires_grad_()
+    exact = scale * kinetic(x) / (1 + scale * t) + 0.1 * dim * (1 + scale * t).log()
+    value = solution(x, t)
+    torch.testing.assert_close(value, exact)
+    grads = torch.autograd.grad(exact.sum(), (x, t, scale))
+    torch.testing.assert_close(torch.autograd.grad(value.sum(), (x, t, scale)), grads)
+    torch.testing.assert_close((solution.momentum(x, t), solution.time_derivative(x, t)), grads[:2])
+
+
+def test_cole_hopf_for_data_with_a_kink_and_steep_slopes():
+    solution, x, t, eps = pde.cole_hopf(lambda x: 9 * x.abs(), eps=0.05), torch.randn(30, 1).double(), 0.1, 0.05
+    sides = torch.cat([x, -x], 1)
+    logs = -9 * sides / eps + torch.special.log_ndtr((sides - 9 * t) / math.sqrt(eps * t))
+    torch.testing.assert_close(solution(x, t), -eps * logs.logsumexp(1) - 81 * t / 2, atol=1e-6, rtol=1e-6)
+
+
+def test_cole_hopf_refuses_what_it_cannot_sum():
+    with pytest.raises(ValueError, match="diverges"):
+        pde.cole_hopf(lambda x: -kinetic(x), eps=0.1)(torch.zeros(1, 1), 2.0)
+    with pytest.raises(ValueError, match="at most 3"):
+        pde.cole_hopf(cosine, eps=0.1)(torch.zeros(9), 1.0)
