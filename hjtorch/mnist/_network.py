@@ -22,7 +22,7 @@ from hjtorch.optim import HessianFree
 
 LABEL_SMOOTHING = 0.1
 CURVATURE_EXAMPLES = 16  # of each batch, over all processes
-WEIGHT_DECAY = 0.3
+NEWTON_STEP, WEIGHT_DECAY = 1.4, 0.6
 # Without curvature a step size has to be searched for. These won on held-out training images.
 ADAM_STEP, ADAM_WARM_UP = 0.01, 0.2
 PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP = 0.012, 0.03
@@ -62,7 +62,7 @@ class Learner:
         else:
             curvature = settings.curvature_every > 0
             self.peak, self.warm_up = (
-                (1.0, 0.0) if curvature else (PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP)
+                (NEWTON_STEP, 0.0) if curvature else (PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP)
             )
             self.optimizer = HessianFree(
                 model.parameters(),

@@ -30,7 +30,7 @@ class Settings:
     save_memory: bool = _option(False, "recompute states in the backward pass", only="network")
     smoothness: float = _option(0.0, "weight of the smoothness-in-depth penalty", least=0, only="network")
     epochs: float = _option(7.0, "passes over the data; may be a fraction", above=0, only="network")
-    batch_size: int = _option(128, "examples a step, over all processes", least=2, only="network")
+    batch_size: int = _option(192, "examples a step, over all processes", least=2, only="network")
     lr: float = _option(1.0, "factor on the optimiser's tuned peak step", above=0, only="network")
     distortion: float = _option(0.12, "size of the random affine distortions", least=0, only="network")
     curvature_every: int = _option(1, "steps between curvature products; 0 for none", least=0, only="network")
