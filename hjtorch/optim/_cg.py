@@ -1,5 +1,6 @@
-"""Preconditioned conjugate gradients."""
+"""Preconditioned conjugate gradients that keeps its search directions."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,31 +10,90 @@ from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._report import CGExit
 from hjtorch.optim._space import Operator
 
+BASIS_ELEMENTS = 2**24  # bounds the memory for directions, beyond the two that CG cannot do without
+
 
 class Solution(NamedTuple):
     step: Tensor
+    directions: Tensor  # [k, n], orthonormal under A, so DᵀD inverts A on their span
     iterations: int
     exit: CGExit
+    lowest: float = 0.0  # pᵀA p / pᵀp of the direction that showed negative curvature
+
+    @property
+    def complete(self) -> bool:
+        """Whether the step lies in the span of the directions."""
+        return len(self.directions) == self.iterations
+
+
+def shift(solution: Solution, b: Tensor, amount: float) -> Solution:
+    """The solution for A + amount · I within the same directions, with no more products."""
+    directions = solution.directions
+    gram = torch.eye(len(directions), dtype=b.dtype, device=b.device).addmm_(
+        directions, directions.T, alpha=amount
+    )
+    directions = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, directions, upper=False)
+    return solution._replace(step=(directions @ b) @ directions, directions=directions)
 
 
 def conjugate_gradients(
-    product: Operator, b: Tensor, precondition: Operator | None, tolerance: float, cap: int, ranks: Ranks
+    product: Operator,
+    b: Tensor,
+    ranks: Ranks,
+    *,
+    tolerance: float,
+    cap: int,
+    precondition: Operator | None = None,
+    remember: bool = True,
+    first: Tensor | None = None,
+    stall: float = 0.0,
 ) -> Solution:
-    x, r = torch.zeros_like(b), b
-    p = z = precondition(r) if precondition else r
-    rz = r @ z
-    for i in range(1, cap + 1):
+    """Minimise ½ xᵀA x − bᵀx from x = 0, until ‖b − A x‖ ≤ tolerance.
+
+    Args:
+        remember: make each direction conjugate to all earlier ones, not just the last. That changes nothing
+            in exact arithmetic; in floating point it stops CG from finding large eigenvalues repeatedly.
+        first: a direction to search before any other; needs `remember`.
+        stall: also stop once k times the recent gain per iteration is below this fraction of the total gain.
+    """
+    cap = min(cap, len(b) + 1) if remember else cap
+    slots = min(cap, max(2, BASIS_ELEMENTS // len(b))) if remember else 1
+    directions, images = b.new_empty(slots, len(b)), b.new_empty(slots, len(b))
+    x, residual, gains, kept = torch.zeros_like(b), b.clone(), [0.0], 0
+    for k in range(1, cap + 1):
+        guessing = k == 1 and first is not None
+        p = first if k == 1 and first is not None else precondition(residual) if precondition else residual
+        if kept:
+            p = torch.addmv(p, directions[:kept].T, images[:kept] @ p, alpha=-1)
+        # At unit length, since pᵀA p under- or overflows float32 long before the loss does.
+        p = p / torch.linalg.vector_norm(p, math.inf).clamp_min_(torch.finfo(p.dtype).tiny)
         q = product(p)
-        pq = p @ q
-        alpha = rz / pq
-        r = r - alpha * q
-        curvature, residual = ranks.numbers(pq, r.norm())
-        if not curvature > 0:
-            return Solution(x if i > 1 else p, i, "negative curvature")
-        x = x + alpha * p
-        if residual <= tolerance:
-            return Solution(x, i, "tolerance")
-        z = precondition(r) if precondition else r
-        rz, old = r @ z, rz
-        p = z + rz / old * p
-    return Solution(x, cap, "iteration cap")
+        pq, pr = p @ q, p @ residual
+        after = torch.addcmul(residual, q, pr / pq, value=-1)
+        curvature, slope, left = ranks.numbers(pq, pr, torch.linalg.vector_norm(after))
+        if not math.isfinite(curvature):
+            return Solution(x, directions[:kept], k, "not finite")
+        if curvature <= 0:
+            if guessing:
+                continue
+            # Downhill along p, as far as the same curvature with the other sign would allow.
+            (square,) = ranks.numbers(p @ p)
+            x.add_(p, alpha=slope / (-curvature or square))
+            return Solution(
+                x,
+                directions[:kept],
+                k,
+                "negative curvature" if slope else "tolerance",
+                curvature / (square or 1),
+            )
+        x.add_(p, alpha=slope / curvature)
+        residual, kept = after, min(kept + 1, slots)
+        torch.mul(p, curvature**-0.5, out=directions[kept - 1])
+        torch.mul(q, curvature**-0.5, out=images[kept - 1])
+        if left <= tolerance:
+            return Solution(x, directions[:kept], k, "tolerance")
+        gains.append(gains[-1] + slope * slope / curvature)
+        window = max(3, k // 5)
+        if k > 5 and k * (gains[-1] - gains[-1 - window]) < stall * window * gains[-1]:
+            return Solution(x, directions[:kept], k, "stalled")
+    return Solution(x, directions[:kept], cap, "iteration cap")

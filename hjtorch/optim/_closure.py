@@ -1,7 +1,7 @@
 """Calling the user's closures, in any of their styles."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Habits:
 
     plain: set[object] = field(default_factory=set)  # the code of closures that do not call backward()
     generators: set[torch.Generator] = field(default_factory=set)
-    routes: dict[object, int] = field(default_factory=dict)  # how each closure's products are computed
+    modes: dict[tuple[str, object], bool] = field(default_factory=dict)  # does this mode suit this closure?
 
 
 class _Watch(TorchFunctionMode):
@@ -81,18 +81,32 @@ class Evaluator:
         self.replay = Replay({p.device for p in space.params}, habits.generators)
         self.called: list[Closure] = []
         self.count = 0
+        self.device_type = space.device.type
+        enabled = torch.is_autocast_enabled(self.device_type)
+        self.autocast = torch.get_autocast_dtype(self.device_type) if enabled else None
 
-    def __call__(self, closure: Closure, *, for_curvature: bool = False) -> Evaluation:
+    @contextmanager
+    def during_step(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # Fused attention kernels and compiled graphs have no second derivatives.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self.autocast:  # the caller's autocast is for the closure, not for the linear algebra
+                stack.enter_context(torch.autocast(self.device_type, enabled=False))
+            stack.callback(torch.clear_autocast_cache)
+            yield
+
+    def __call__(self, closure: Closure) -> Evaluation:
         first = closure not in self.called
         if self.count:
             self.replay.rewind()
         self.count += 1
         watch = _Watch(self.replay)
-        with ExitStack() as stack:
-            # Also for a mere value: the closure may differentiate, as a physics-informed loss does.
-            stack.enter_context(torch.enable_grad())
-            # The fused attention kernels have no second derivative, and draw their dropout differently.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        torch.clear_autocast_cache()  # it would hold casts of the previous weights
+        # Gradients are on even for a mere value: the closure may differentiate, as a PINN's does.
+        with torch.enable_grad(), ExitStack() as stack:
+            if self.autocast:
+                stack.enter_context(torch.autocast(self.device_type, self.autocast))
             if first:
                 stack.enter_context(self.replay.finding_modules())
             if kind(closure) not in self.habits.plain:

@@ -1,98 +1,86 @@
 """Gradients and curvature products by automatic differentiation.
 
-Write the loss as ℓ(z(w), w), where z are the outputs and the second argument covers penalties. With J = ∂z/∂w,
+Write the loss as ℓ(z(w), w), where z are the outputs and the second argument covers penalties. With
+J = ∂z/∂w, the Gauss-Newton matrix acts as
 
     G v = [J; I]ᵀ ∇²ℓ [J v; v].
 
 With no outputs this is the Hessian, so one piece of code serves both.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
-from hjtorch.optim._closure import EXAMPLE, Closure, Evaluation, Evaluator
+from hjtorch.optim._closure import Evaluation
+from hjtorch.optim._graph import cut
 from hjtorch.optim._space import Space
 
 Tensors = Sequence[Tensor | None]  # None stands for zeros
+Places = Sequence[Tensor | GradientEdge | None]
 
 
-def pull_back(ys: Tensors, xs: Sequence[Tensor], weights: Tensors, *, graph: bool = False) -> Tensors:
-    """Σ weightᵀ ∂y/∂x for each x; the graph of the ys is kept."""
-    pairs = [(y, w) for y, w in zip(ys, weights, strict=True) if y is not None and w is not None]
-    pairs = [(y, w) for y, w in pairs if y.requires_grad]
+def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False) -> Tensors:
+    """Σ weightᵀ ∂y/∂x for each x. The graph of the ys is kept, and with `graph` the result has one too."""
+    pairs = [
+        (y, weight)
+        for y, weight in zip(ys, weights, strict=True)
+        if weight is not None and y is not None and getattr(y, "requires_grad", True)
+    ]
     if not pairs or not xs:
         return [None] * len(xs)
     roots, seeds = zip(*pairs, strict=True)
-    return torch.autograd.grad(roots, xs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
+    inputs: Any = xs
+    return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
 
 
-def direct_parameters(evaluation: Evaluation, params: list[Tensor]) -> list[int]:
-    """Which parameters reach the loss other than through the outputs. Checks that it uses every output."""
-    loss, outputs = evaluation
-    if not loss.requires_grad:
-        raise ValueError(
-            "closure returned a loss that does not depend on the parameters; "
-            f"remove any detach(), item() or no_grad() on its way:{EXAMPLE}"
-        )
-    if not outputs:
-        return list(range(len(params)))
-    cuts = [get_gradient_edge(z)[:2] if z.requires_grad else None for z in outputs]
-    pending, seen, leaves = [get_gradient_edge(loss)[:2]], set(), set()
-    while pending:
-        edge = pending.pop()
-        if edge[0] is not None and edge not in seen:
-            seen.add(edge)
-            if edge not in cuts:
-                pending += edge[0].next_functions
-                leaves.add(id(getattr(edge[0], "variable", None)))
-    if unused := [i for i, cut in enumerate(cuts) if cut not in seen]:
-        raise ValueError(
-            f"closure returned outputs that the loss was not computed from (positions {unused}). Return the "
-            f"very tensors that the loss function received, not a copy, a view or a second pass:{EXAMPLE}"
-        )
-    return [i for i, p in enumerate(params) if id(p) in leaves]
+def inner(xs: Tensors, ys: Tensors, space: Space) -> Tensor:
+    pairs = [(x, y) for x, y in zip(xs, ys, strict=True) if x is not None and y is not None]
+    terms = [(x.to_dense().to(space.dtype) * y).sum().to(space.device) for x, y in pairs]
+    return sum(terms[1:], terms[0]) if terms else torch.zeros((), dtype=space.dtype, device=space.device)
 
 
 class Head:
-    """The partial derivatives of ℓ, with their graph: `slopes` for the outputs, then for `direct`."""
+    """The partial derivatives of ℓ: `slopes` holds those for the outputs, then those for `direct`."""
 
-    def __init__(self, evaluation: Evaluation, params: list[Tensor]) -> None:
-        loss, self.outputs = evaluation
-        self.direct = direct_parameters(evaluation, params)
-        self.inputs = [*self.outputs, *(params[i] for i in self.direct)]
+    def __init__(self, evaluation: Evaluation, space: Space, find: bool, *, graph: bool = True) -> None:
+        self.space, self.loss = space, evaluation.loss
+        self.outputs, self.direct = cut(evaluation, space.params, find)
+        self.inputs: Places = [*self.outputs, *(space.params[i] for i in self.direct)]
         with self._holding_outputs():
-            self.slopes = pull_back([loss], self.inputs, [torch.ones_like(loss)], graph=True)
+            self.slopes = pull_back([self.loss], self.inputs, [torch.ones_like(self.loss)], graph=graph)
 
     def _holding_outputs(self) -> ExitStack:
         """While open, no gradient flows on from an output into the model."""
         stack = ExitStack()
-        for z in self.outputs if len(self.inputs) > 1 else ():
-            if z.grad_fn is not None:
+        for output in self.outputs if len(self.inputs) > 1 else ():
 
-                def block(grads: tuple, slot: int = z.output_nr) -> tuple:
-                    return (*grads[:slot], None, *grads[slot + 1 :])
+            def block(grads: tuple, slot: int = output.output_nr) -> tuple:
+                return (*grads[:slot], None, *grads[slot + 1 :])
 
-                stack.enter_context(z.grad_fn.register_prehook(block))
+            stack.enter_context(output.node.register_prehook(block))
         return stack
 
     def tangents(self, of_outputs: Tensors, of_params: Sequence[Tensor]) -> Tensors:
         return [*of_outputs, *(of_params[i] for i in self.direct)]
 
+    def add_direct(self, through_outputs: Tensors) -> Tensors:
+        """The whole gradient, from the part that came through the outputs."""
+        total = list(through_outputs)
+        for i, slope in zip(self.direct, self.slopes[len(self.outputs) :], strict=True):
+            if slope is not None:
+                total[i] = slope if (other := total[i]) is None else slope.to_dense() + other
+        return total
+
     def quadratic(self, tangents: Tensors) -> Tensor:
-        """tᵀ ∇²ℓ t, which needs no pass through the model."""
+        """tᵀ ∇²ℓ t, which for the outputs needs no pass through the model."""
         with self._holding_outputs():
-            return inner(pull_back(self.slopes, self.inputs, tangents), tangents)
-
-
-def inner(xs: Tensors, ys: Tensors) -> Tensor:
-    pairs = [(x, y) for x, y in zip(xs, ys, strict=True) if x is not None and y is not None]
-    terms = [(x.to(torch.promote_types(x.dtype, torch.float32)) * y).sum() for x, y in pairs]
-    return torch.stack([t.to(terms[0].device) for t in terms]).sum() if terms else torch.zeros(())
+            return inner(pull_back(self.slopes, self.inputs, tangents), tangents, self.space)
 
 
 class Linearisation:
@@ -102,24 +90,19 @@ class Linearisation:
     running the model again.
     """
 
-    def __init__(self, evaluation: Evaluation, space: Space) -> None:
-        self.space = space
-        self.head = head = Head(evaluation, space.params)
-        count = len(head.outputs)
+    def __init__(self, evaluation: Evaluation, space: Space, find: bool) -> None:
+        self.space, self.find = space, find
+        self.head = head = Head(evaluation, space, find)
         self.seeds = [
-            (torch.zeros_like(z) if u is None else u.detach()).requires_grad_()
-            for z, u in zip(head.outputs, head.slopes, strict=False)
+            u if u is None else u.detach().requires_grad_() for u in head.slopes[: len(head.outputs)]
         ]
         self.pulled = pull_back(head.outputs, space.params, self.seeds, graph=True)
-        self.gradients = list(self.pulled)
-        for i, slope in zip(head.direct, head.slopes[count:], strict=True):
-            if slope is not None:
-                through = self.gradients[i]
-                self.gradients[i] = slope if through is None else slope + through
+        self.gradients = head.add_direct(self.pulled)
 
     def _tangents(self, vector: Tensor) -> Tensors:
         parts = self.space.split(vector)
-        return self.head.tangents(pull_back(self.pulled, self.seeds, parts), parts)
+        moved = iter(pull_back(self.pulled, [seed for seed in self.seeds if seed is not None], parts))
+        return self.head.tangents([None if seed is None else next(moved) for seed in self.seeds], parts)
 
     def product(self, vector: Tensor) -> Tensor:
         """G v."""
@@ -129,14 +112,40 @@ class Linearisation:
         """vᵀG v, for half the cost of G v."""
         return self.head.quadratic(self._tangents(vector))
 
+    def frozen_gradient(self, elsewhere: Evaluation, weights: Tensor) -> Tensor:
+        """[J; I]ᵀ ∇ℓ, with J from here and ∇ℓ from where the parameters are now. Its derivative is G.
 
-def forward_quadratic(evaluate: Evaluator, closure: Closure, space: Space, vector: Tensor) -> Tensor:
-    """vᵀG v from one forward-mode evaluation."""
+        It returns the parameters to `weights`, their values here.
+        """
+        head = Head(elsewhere, self.space, self.find, graph=False)
+        self.space.write(weights)
+        slopes = head.slopes[: len(head.outputs)]
+        if [u is None or u.shape for u in slopes] != [u is None or u.shape for u in self.seeds]:
+            return torch.full_like(weights, torch.nan)  # the outputs depend on a branch or a mask that moved
+        return self.space.join(head.add_direct(pull_back(self.head.outputs, self.space.params, slopes)))
+
+    def difference(self, vector: Tensor, evaluate: Callable[[], Evaluation]) -> Tensor:
+        """G v by central differences, for models with no second derivatives."""
+        weights = self.space.read()
+        h = self.space.epsilon() ** (1 / 3) * weights.abs().max().clamp_min(0.1)
+        h = h / vector.abs().max().clamp_min(1e-30)
+        ends = []
+        for move in (h * vector, -h * vector):
+            self.space.write(weights + move)
+            ends.append(self.frozen_gradient(evaluate(), weights))
+        return (ends[0] - ends[1]) / (2 * h)
+
+
+def forward_quadratic(evaluate: Callable[[], Evaluation], space: Space, vector: Tensor) -> tuple[Tensor, Any]:
+    """vᵀG v and the loss's derivative along v, from one forward-mode evaluation that returns outputs."""
     parts = space.split(vector)
-    with forward_ad.dual_level():
+    with forward_ad.dual_level() as level:
         for p, tangent in zip(space.params, parts, strict=True):
-            p.copy_(torch._make_dual(p.detach(), tangent, level=0))
-        evaluation = evaluate(closure)
-        moved = [forward_ad.unpack_dual(z).tangent for z in evaluation.outputs]
-    head = Head(evaluation, space.params)
-    return head.quadratic(head.tangents(moved, parts))
+            # A copy is the only way to give a tangent to a tensor that the closure already holds.
+            p.copy_(torch._make_dual(p.detach(), tangent, level=level or 0))
+        evaluation = evaluate()
+        slope, *moved = (forward_ad.unpack_dual(z).tangent for z in (evaluation.loss, *evaluation.outputs))
+    if not moved:
+        raise NotImplementedError("Forward mode gives Gauss-Newton products only.")
+    head = Head(evaluation, space, find=False)
+    return head.quadratic(head.tangents(moved, parts)), slope

@@ -1,24 +1,78 @@
-"""The optimiser: its options, its state, and a step that either happens whole or not at all."""
+"""The optimiser: its options, its state, and a step that happens whole or not at all."""
 
+import math
 import warnings
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hjtorch.optim._closure import Closure, Habits
-from hjtorch.optim._newton import newton_step
+from hjtorch.optim._closure import EXAMPLE, Closure, Habits
+from hjtorch.optim._newton import NewtonStep
 from hjtorch.optim._problem import Problem
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._report import StepReport
 from hjtorch.optim._space import Preconditioner, Space
-from hjtorch.optim._stochastic import stochastic_step
+from hjtorch.optim._stochastic import StochasticStep
+
+_PER_GROUP = ("lr", "weight_decay", "momentum")
+_RULES = {
+    "lr": ("finite and at least 0", lambda x: 0 <= x < math.inf),
+    "weight_decay": ("finite and at least 0", lambda x: 0 <= x < math.inf),
+    "momentum": ("in [0, 1)", lambda x: 0 <= x < 1),
+    "damping": ("finite and at least 0", lambda x: 0 <= x < math.inf),
+    "max_cg": ("an integer of at least 1", lambda x: isinstance(x, int) and x >= 1),
+    "trust": ("finite and above 0", lambda x: 0 < x < math.inf),
+    "curvature_every": ("an integer of at least 0", lambda x: isinstance(x, int) and x >= 0),
+}
+_WARNINGS = {
+    "not finite": "the loss, its gradient or its curvature is not finite. Check the batch for NaN and inf.",
+    "line search failed": "the line search found no lower loss. If this persists, check that the closure "
+    "uses the same data on every call; mini-batches need stochastic=True.",
+}
 
 
 class HessianFree(torch.optim.Optimizer):
-    """Newton's method from curvature products."""
+    """Newton's method from curvature products, for full batches or mini-batches.
+
+    With g the gradient and G the Hessian or the Gauss-Newton matrix, a full-batch step solves
+    (G + λ) δ = −g by conjugate gradients, searches along δ and adapts λ. A stochastic step takes one
+    preconditioned iteration, whose length comes from the curvature along it. Neither needs a tuned `lr`.
+
+    Args:
+        params: real tensors of any shape, or groups of them, which may set their own `lr`, `weight_decay`
+            and `momentum`.
+        lr: a factor on the step, for schedulers. At 0 a group is frozen.
+        stochastic: set it if each step sees a different batch.
+        weight_decay: full batch, adds ½ weight_decay ‖w‖² to the loss; stochastic, decoupled as in AdamW.
+        preconditioner: "auto" learns Kronecker factors. A function receives a list of tensors shaped like the
+            trainable parameters and returns M⁻¹ applied to them. None is plain CG.
+        convexify: where the closure returns only the loss, use the Gauss-Newton matrix of the squares and
+            cross-entropies in it: in a full batch, once the Hessian has shown negative curvature.
+        process_group: minimise the mean of these ranks' losses, from the first rank's parameters.
+        damping: full batch. λ starts at damping · ‖g‖; 0 keeps it at 0.
+        max_cg: full batch. The most CG iterations in a step.
+        momentum: stochastic. The decay of the gradient's running average.
+        trust: stochastic. The bound on δᵀG δ.
+        curvature_every: stochastic. Measure the curvature every this many steps; with 0 it is never
+            measured, and `lr` is the step size itself.
+        average: stochastic. Between steps the parameters hold a running average of the iterates, which
+            does the work of a schedule. The closure sees the latest iterate.
+
+    Attributes:
+        last_step: a `StepReport` of the latest step.
+
+    Example:
+        >>> w = torch.tensor([-1.2, 1.0], dtype=torch.float64, requires_grad=True)
+        >>> optimizer = HessianFree([w])
+        >>> for _ in range(40):
+        ...     loss = optimizer.step(lambda: 100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2)
+        >>> [round(x, 9) for x in w.tolist()]
+        [1.0, 1.0]
+    """
 
     def __init__(
         self,
@@ -28,47 +82,126 @@ class HessianFree(torch.optim.Optimizer):
         stochastic: bool = False,
         weight_decay: float = 0.0,
         preconditioner: Preconditioner | Literal["auto"] | None = "auto",
-        process_group: "torch.distributed.ProcessGroup | None" = None,
-        damping: float = 1.0,
+        convexify: bool = True,
+        process_group: "dist.ProcessGroup | None" = None,
+        damping: float = 0.1,
         max_cg: int = 250,
         momentum: float = 0.9,
         trust: float = 0.1,
         curvature_every: int = 1,
         average: bool = True,
     ) -> None:
+        if not (preconditioner is None or callable(preconditioner) or preconditioner == "auto"):
+            raise ValueError(f'preconditioner must be "auto", None or a function; got {preconditioner!r}.')
         self.preconditioner, self.process_group = preconditioner, process_group
         self.last_step: StepReport | None = None
         self._habits = Habits()
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "stochastic": stochastic}
-        defaults |= {"damping": damping, "max_cg": max_cg, "trust": trust}
-        super().__init__(params, defaults | {"curvature_every": curvature_every, "average": average})
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "stochastic": stochastic,
+            "convexify": convexify,
+            "damping": damping,
+            "max_cg": max_cg,
+            "trust": trust,
+            "curvature_every": curvature_every,
+            "average": average,
+        }
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("preconditioner", "process_group", "last_step")}
+        return super().__getstate__() | own | {"_habits": Habits()}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name, default in self.defaults.items():
+            value = param_group.get(name, default)
+            if name not in _PER_GROUP and value != default:
+                raise ValueError(
+                    f"{name} applies to all parameters, but a group sets it to {value!r}. "
+                    f"Pass it to HessianFree; a group may set {', '.join(_PER_GROUP)}."
+                )
+            if name in _RULES and not _RULES[name][1](value):
+                raise ValueError(f"{name} must be {_RULES[name][0]}; got {value!r}.")
+        super().add_param_group(param_group)
+        params = self.param_groups[-1]["params"]
+        if any(p.is_complex() for p in params):
+            self.param_groups.pop()
+            raise TypeError(
+                "params must be real; got a complex one. Train a real pair, with view_as_complex."
+            )
+        if self.process_group is not None:
+            for p in params:
+                copy = p.detach().contiguous()
+                dist.broadcast(copy, group=self.process_group, group_src=0)
+                p.detach().copy_(copy)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved, own = state_dict["param_groups"][0].get("stochastic"), self.defaults["stochastic"]
+        if saved != own:
+            source = "another optimiser" if saved is None else f"HessianFree(stochastic={saved})"
+            raise ValueError(f"state_dict is from {source}, but this is HessianFree(stochastic={own}).")
+        super().load_state_dict(state_dict)
+        # The base class casts state to each parameter's dtype; ours is in the dtype that they share.
+        params = [p for group in self.param_groups for p in group["params"]]
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        for p, key in zip(params, keys, strict=True):
+            for name, value in state_dict["state"].get(key, {}).items():
+                if isinstance(value, Tensor):
+                    self.state[p][name] = value.to(p.device)
 
     @torch.no_grad()
-    def step(self, closure: Closure, curvature_closure: Closure | None = None) -> Tensor:  # type: ignore[override]
+    def step(self, closure: Closure | None = None, curvature_closure: Closure | None = None) -> Tensor:  # type: ignore[override]
+        """Take one step, and return the loss where it started.
+
+        Args:
+            closure: returns the loss, for Hessian products, or (loss, outputs), for Gauss-Newton products;
+                outputs is the tensor, or a tuple of them, that the loss is a convex function of. It is called
+                several times, on the same random draw. It need not call `backward()`, but may.
+            curvature_closure: the same on a smaller batch, for cheaper products.
+
+        If the closure raises, or its values are not finite, everything stays as it was; the latter warns.
+        """
+        if not callable(closure):
+            raise TypeError(f"closure must be a function; got {type(closure).__name__}. Write:{EXAMPLE}")
         space = Space(self.param_groups)
-        settings = self.param_groups[0]
         problem = Problem(closure, curvature_closure, space, Ranks(self.process_group, space), self._habits)
+        if not space.params:
+            loss = problem.idle()
+            self.last_step = StepReport("converged", loss.item(), 0.0, evaluations=1)
+            return loss
+
+        # What belongs to no one parameter is kept with the first, as in torch.optim.LBFGS.
         first = next(p for group in self.param_groups for p in group["params"])
-        shared: dict[str, Any] = self.state.get(first, {}).get("shared", {})
-        states = [self.state.get(p, {}) for p in space.params]
-        take = stochastic_step if settings["stochastic"] else newton_step
-        before = space.read()
+        settings = self.param_groups[0] | {"preconditioner": self.preconditioner}
+        regime = StochasticStep if settings["stochastic"] else NewtonStep
+        states = [space.adopt(self.state.get(p, {})) for p in space.params]
+        step = regime(problem, settings, self.state.get(first, {}).get("shared", {}), states)
+        start = space.read()
         try:
-            report, shared, states = take(problem, settings, self.preconditioner, shared, states)
+            with problem.evaluate.during_step():
+                report = step.take(start)
         except BaseException:
-            space.write(before)
-            problem.evaluate.replay.rewind()
+            space.write(start)
+            problem.evaluate.replay.skip()
             raise
-        problem.evaluate.finish()
+
         if report.status == "ok":
-            self.state.update(zip(space.params, states, strict=True))
+            torch.autograd.graph.increment_version(space.params)
+            self.state.update(zip(space.params, step.states, strict=True))
         else:
-            space.write(before)
+            space.write(start)
         if report.status == "not finite":
-            problem.evaluate.replay.rewind()
+            problem.evaluate.replay.skip()
         else:
-            self.state[first] = self.state[first] | {"shared": shared}
-        self.last_step = replace(report, products=problem.products, evaluations=problem.evaluate.count)
-        if report.status in ("not finite", "line search failed"):
-            warnings.warn(f"HessianFree skipped a step: {report.status}", RuntimeWarning, stacklevel=2)
+            problem.evaluate.finish()
+            self.state[first] = self.state[first] | {"shared": step.shared}
+        self.last_step = replace(
+            report, curvature=problem.curvature, products=problem.products, evaluations=problem.evaluate.count
+        )
+        if report.status in _WARNINGS:
+            warnings.warn(
+                f"HessianFree skipped a step: {_WARNINGS[report.status]}", RuntimeWarning, stacklevel=4
+            )
         return problem.loss

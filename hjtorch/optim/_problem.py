@@ -1,16 +1,32 @@
-"""The objective of one step, averaged over the ranks."""
+"""The objective of one step, averaged over the ranks, and the choice of how to differentiate it.
 
+Products take the first mode that the model supports: forward (for vᵀG v with given outputs), then reverse
+over reverse, then central differences. An operation with no rule either raises or silently returns zeros,
+so a mode is checked against the gradient when it is first used.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from hjtorch.optim._closure import Closure, Evaluator, Habits
-from hjtorch.optim._curvature import Linearisation, direct_parameters, forward_quadratic
+from hjtorch.optim._closure import Closure, Evaluation, Evaluator, Habits, kind
+from hjtorch.optim._curvature import Linearisation, forward_quadratic, inner, pull_back
+from hjtorch.optim._graph import cut, has_custom_backward
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._space import Space
 
-Need = Literal["products", "quadratic", None]
+_NO_RULE = re.compile(
+    "forward.(mode|AD)|jvp|not implemented|double.backward|differentiate twice|derivative|sparse",
+    re.IGNORECASE,
+)
+
+
+def _close(a: Tensor | None, b: Tensor) -> bool:
+    return not abs((0.0 if a is None else a.item()) - b.item()) > 0.02 * abs(b.item())
 
 
 class Problem:
@@ -19,13 +35,17 @@ class Problem:
     def __init__(
         self, closure: Closure, curvature_closure: Closure | None, space: Space, ranks: Ranks, habits: Habits
     ) -> None:
-        self.closure, self.curvature_closure = closure, curvature_closure or closure
-        self.space, self.ranks = space, ranks
+        self.closure = closure
+        self.curvature_closure = closure if curvature_closure is None else curvature_closure
+        self.one_closure = self.curvature_closure is closure
+        self.space, self.ranks, self.modes = space, ranks, habits.modes
         self.evaluate = Evaluator(space, habits)
         self.linearisation: Linearisation | None = None
+        self.curvature: Literal["hessian", "gauss-newton"] | None = None
+        self.find_outputs = self.differences = False
         self.products = 0
 
-    def start(self, need: Need) -> tuple[Tensor, Tensor, list[bool]]:
+    def start(self, need: Literal["products", "quadratic"] | None) -> tuple[Tensor, Tensor, list[bool]]:
         """The loss, the gradient, and which parameters have one."""
         space = self.space
         used: list[bool] = []
@@ -33,15 +53,18 @@ class Problem:
         def compute() -> Tensor:
             evaluation = self.evaluate(self.closure)
             self.loss = evaluation.loss.detach()
-            self.gauss_newton = bool(evaluation.outputs)
-            shared = self.curvature_closure is self.closure
-            if shared and need and (need == "products" or not self.gauss_newton):
-                self.linearisation = Linearisation(evaluation, space)
-                gradients = self.linearisation.gradients
+            self.given_outputs = bool(evaluation.outputs)
+            if self.one_closure and need and (need == "products" or not self._suits("forward")):
+                gradients = self._linearise(evaluation).gradients
             else:
-                direct_parameters(evaluation, space.params)
-                gradients = list(torch.autograd.grad(evaluation.loss, space.params, allow_unused=True))
+                cut(evaluation, space.params, find=False)  # for its checks
+                gradients = torch.autograd.grad(evaluation.loss, space.params, allow_unused=True)
             used.extend(g is not None for g in gradients)
+            if not any(used) and self.ranks.group is None:
+                raise ValueError(
+                    "closure's loss depends on none of the parameters being trained. "
+                    "Build HessianFree from the parameters of the model that the closure calls."
+                )
             vector = space.join(gradients)
             if self.ranks.group is None:
                 return vector
@@ -53,26 +76,101 @@ class Problem:
         self.loss = vector[space.size].to(self.loss, copy=True)
         return vector[space.size], vector[: space.size], (vector[space.size + 1 :] > 0).tolist()
 
-    def value(self) -> float:
+    def idle(self) -> Tensor:
+        """The loss, for a step with nothing to train."""
+        return self.ranks.mean(lambda: self.evaluate(self.closure).loss.detach(), 1).reshape(())
+
+    def value(self, weights: Tensor) -> Tensor:
+        """Move the parameters to `weights` and return the loss there."""
+
         def compute() -> Tensor:
-            return self.evaluate(self.closure).loss.detach().to(self.space.dtype)
+            self.trial: Evaluation | None = None  # frees the last graph first
+            self.trial = self.evaluate(self.closure)
+            return self.trial.loss.detach().to(weights)
 
-        return self.ranks.mean(compute, 1).item()
+        self.space.write(weights)
+        return self.ranks.mean(compute, 1).reshape(())
 
-    def _linearised(self) -> Linearisation:
-        if self.linearisation is None:
-            self.linearisation = Linearisation(self.evaluate(self.curvature_closure), self.space)
-        return self.linearisation
+    def frozen_gradient(self, start: Tensor) -> Tensor:
+        """The gradient at the last `value`, had the Jacobian of the outputs stayed as it was at `start`."""
+
+        def compute() -> Tensor:
+            assert self.trial is not None
+            return self._linearised().frozen_gradient(self.trial, start)
+
+        return self.ranks.mean(compute, self.space.size)
 
     def product(self, vector: Tensor) -> Tensor:
+        """G v."""
+
+        def compute() -> Tensor:
+            linear = self._linearised()
+            result = self._attempt("reverse", lambda: linear.product(vector))
+            return self._difference(vector) if result is None else result
+
         self.products += 1
-        return self.ranks.mean(lambda: self._linearised().product(vector), self.space.size)
+        return self.ranks.mean(compute, self.space.size)
 
     def quadratic(self, vector: Tensor) -> Tensor:
+        """vᵀG v."""
+
         def compute() -> Tensor:
-            if self.gauss_newton:
-                return forward_quadratic(self.evaluate, self.curvature_closure, self.space, vector).to(vector)
-            return self._linearised().quadratic(vector).to(vector)
+            result = self._attempt("forward", lambda: self._forward(vector))
+            if result is None:
+                linear = self._linearised()
+                result = self._attempt("reverse", lambda: linear.quadratic(vector))
+            return vector @ self._difference(vector) if result is None else result
 
         self.products += 1
         return self.ranks.mean(compute, 1).reshape(())
+
+    def _key(self, mode: str) -> tuple[str, object]:
+        return mode, kind(self.curvature_closure)
+
+    def _suits(self, mode: str) -> bool:
+        if self.differences or (mode == "forward" and not self.given_outputs):
+            return False
+        return self.modes.get(self._key(mode), True)
+
+    def _attempt(self, mode: str, compute: Callable[[], Tensor | None]) -> Tensor | None:
+        if not self._suits(mode):
+            return None
+        try:
+            return compute()
+        except RuntimeError as error:
+            if not isinstance(error, NotImplementedError) and not _NO_RULE.search(str(error)):
+                raise
+        self.modes[self._key(mode)] = False
+        return None
+
+    def _forward(self, vector: Tensor) -> Tensor | None:
+        evaluate, key = partial(self.evaluate, self.curvature_closure), self._key("forward")
+        result, slope = forward_quadratic(evaluate, self.space, vector)
+        if key not in self.modes:
+            gradients = torch.autograd.grad(evaluate().loss, self.space.params, allow_unused=True)
+            self.modes[key] = _close(slope, self.space.join(gradients) @ vector)
+        self.curvature = "gauss-newton"
+        return result if self.modes[key] else None
+
+    def _check_reverse(self, loss: Tensor) -> None:
+        """A backward pass is linear in its seed; autograd agrees only if it can see through all of it."""
+        seed = torch.ones_like(loss, requires_grad=True)
+        gradients = pull_back([loss], self.space.params, [seed], graph=True)
+        values = [None if g is None else g.detach().to_dense() for g in gradients]
+        (slope,) = pull_back(gradients, [seed], values)
+        self.modes[self._key("reverse")] = _close(slope, inner(values, values, self.space))
+
+    def _linearise(self, evaluation: Evaluation) -> Linearisation:
+        self.linearisation = Linearisation(evaluation, self.space, self.find_outputs)
+        self.curvature = "gauss-newton" if self.linearisation.head.outputs else "hessian"
+        if self._key("reverse") not in self.modes:
+            self.modes[self._key("reverse")] = True
+            if has_custom_backward(evaluation.loss):
+                self._attempt("reverse", lambda: self._check_reverse(evaluation.loss))
+        return self.linearisation
+
+    def _linearised(self) -> Linearisation:
+        return self.linearisation or self._linearise(self.evaluate(self.curvature_closure))
+
+    def _difference(self, vector: Tensor) -> Tensor:
+        return self._linearised().difference(vector, partial(self.evaluate, self.curvature_closure))

@@ -69,6 +69,11 @@ class Replay:
     def _add_module(self, root: nn.Module) -> None:
         for module in root.modules():
             if module not in self.modules:
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    raise TypeError(
+                        "closure calls a DistributedDataParallel module, whose averaging does not reach "
+                        "curvature products. Call the plain model and pass process_group= to HessianFree."
+                    )
                 self.modules.add(module)
                 for name, buffer in module._buffers.items():
                     if buffer is not None and _can_change(buffer):
@@ -102,6 +107,10 @@ class Replay:
 
     def rewind(self) -> None:
         self._restore(self.before, self.buffers_before)
+
+    def skip(self) -> None:
+        """Buffers as before, but the draw is spent: repeating it would give the same bad batch for ever."""
+        self._restore(self.after, self.buffers_before)
 
     def finish(self) -> None:
         self._restore(self.after, self.buffers_after + self.buffers_before[len(self.buffers_after) :])

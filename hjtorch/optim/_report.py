@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["ok", "converged", "line search failed", "not finite"]
-CGExit = Literal["tolerance", "iteration cap", "negative curvature"]
+CGExit = Literal["tolerance", "stalled", "iteration cap", "negative curvature", "not finite"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class StepReport:
         gradient_norm: the Euclidean norm of its gradient.
         new_loss: the loss where a full-batch step ended; None for a stochastic step.
         step_size: the multiple of the search direction that was taken, before each group's `lr`.
+        curvature: the matrix that was used, "hessian" or "gauss-newton"; None if the step needed no product.
         damping: the Levenberg-Marquardt λ of a full-batch step.
         cg_iterations: the iterations of conjugate gradients.
         cg_exit: why they stopped.
@@ -30,6 +31,7 @@ class StepReport:
     gradient_norm: float
     new_loss: float | None = None
     step_size: float = 0.0
+    curvature: Literal["hessian", "gauss-newton"] | None = None
     damping: float = 0.0
     cg_iterations: int = 0
     cg_exit: CGExit | None = None

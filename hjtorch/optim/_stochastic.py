@@ -1,81 +1,99 @@
-"""The mini-batch step: one preconditioned CG iteration on an averaged quadratic model."""
+"""The mini-batch step: one preconditioned CG iteration on a quadratic model averaged over batches.
+
+With m the running average of the gradient, d = P m, and κ the running average of dᵀG d / mᵀd:
+
+    α = min(1/κ, √(trust / (κ mᵀd))),        w ← w − lr · α (d + weight_decay · w).
+"""
 
 import math
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from hjtorch.optim import _kronecker
-from hjtorch.optim._kronecker import State
+from hjtorch.optim import _soap
 from hjtorch.optim._problem import Problem
 from hjtorch.optim._report import StepReport
-from hjtorch.optim._space import Preconditioner
+from hjtorch.optim._space import State
 
 CURVATURE_DECAY = 0.9
+UNIT_LOSS = 3.0  # a first loss above this, such as a sum over the batch, scales the trust region
 WINDOW = 0.1  # the averaged iterate looks back over about this fraction of the steps so far
 
 
-def stochastic_step(
-    problem: Problem,
-    settings: dict[str, Any],
-    preconditioner: Preconditioner | Literal["auto"] | None,
-    shared: State,
-    states: list[State],
-) -> tuple[StepReport, State, list[State]]:
-    space, ranks = problem.space, problem.ranks
-    step = shared.get("step", 0) + 1
-    every = settings["curvature_every"]
-    measure = every > 0 and (step <= 2 * every or step % every == 0)
+class StochasticStep:
+    """One step. `shared` and `states` are replaced, never changed, so the caller can discard them."""
 
-    average = weights = space.read()
-    if settings["average"]:
-        weights = average + space.join([state.get("lead") for state in states])
+    def __init__(
+        self, problem: Problem, settings: dict[str, Any], shared: State, states: list[State]
+    ) -> None:
+        self.problem, self.space, self.ranks = problem, problem.space, problem.ranks
+        self.settings, self.shared, self.states = settings, dict(shared), states
+
+    def take(self, start: Tensor) -> StepReport:
+        space, problem, every = self.space, self.problem, self.settings["curvature_every"]
+        step = self.shared.get("step", 0) + 1
+        measure = every > 0 and (step <= 2 * every or step % every == 0)
+        problem.find_outputs = self.settings["convexify"]
+        weights = start
+        if self.settings["average"]:
+            space.write(weights := start + self._read("lead"))
+        loss, gradient, used = problem.start("quadratic" if measure else None)
+        momentum = gradient.lerp(self._read("momentum"), space.spread(space.option("momentum")))
+        direction = self.ranks.agree(self._precondition(gradient, momentum, used))
+
+        scalars = [loss, torch.linalg.vector_norm(gradient), momentum @ direction]
+        numbers = self.ranks.numbers(*scalars, *([problem.quadratic(direction)] if measure else []))
+        if math.isfinite(sum(numbers[:3])) and not math.isfinite(numbers[-1]):
+            problem.differences = True  # the second derivative of ‖w‖ at 0, say
+            numbers[3:] = self.ranks.numbers(problem.quadratic(direction))
+        report = StepReport("ok", numbers[0], numbers[1], cg_iterations=1, cg_exit="iteration cap")
+        if not math.isfinite(sum(numbers)):
+            return replace(report, status="not finite")
+        if report.gradient_norm == 0 or numbers[2] <= 0:
+            return replace(report, status="converged")
+
+        self.shared["step"] = step
+        self.shared.setdefault("loss_scale", max(1.0, abs(report.loss) / UNIT_LOSS))
+        size = self._step_size(*numbers[2:]) if every else 1.0
+        if any(decays := space.option("weight_decay")):
+            direction = direction + space.spread(decays) * weights
+        rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
+        weights = weights - space.spread(rates) * direction
+        self._write("momentum", momentum)
+        if self.settings["average"]:
+            pull = 1 / (1 + WINDOW * (step - 1))
+            average = start.lerp(weights, space.spread([pull * u for u in used]))
+            self._write("lead", weights - average)
+            weights = average
         space.write(weights)
-    loss, gradient, used = problem.start("quadratic" if measure else None)
+        return replace(report, step_size=size)
 
-    momentum = gradient.lerp(
-        space.join([s.get("momentum") for s in states]), space.spread(space.option("momentum"))
-    )
-    momenta = space.views(momentum)
-    if preconditioner == "auto":
-        triples = zip(states, space.views(gradient), used, strict=True)
-        states = [_kronecker.update(s, g) if u else s for s, g, u in triples]
-        direction = space.join(
-            [_kronecker.apply(s, m) if u else None for s, m, u in zip(states, momenta, used)]
-        )
-    else:
-        direction = momentum if preconditioner is None else space.operator(preconditioner)(momentum)
-    rates = [rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
-    direction = ranks.agree(direction * space.spread([float(rate > 0) for rate in rates]))
+    def _read(self, key: str) -> Tensor:
+        return self.space.join([state.get(key) for state in self.states])
 
-    scalars = [loss, torch.linalg.vector_norm(gradient), momentum @ direction]
-    numbers = ranks.numbers(*scalars, *([problem.quadratic(direction)] if measure else []))
-    report = StepReport("ok", numbers[0], numbers[1], cg_iterations=1, cg_exit="iteration cap")
-    if not all(map(math.isfinite, numbers)):
-        return replace(report, status="not finite"), shared, states
-    slope = numbers[2]
-    if report.gradient_norm == 0 or slope <= 0:
-        return replace(report, status="converged"), shared, states
+    def _write(self, key: str, vector: Tensor) -> None:
+        self.states = [s | {key: v} for s, v in zip(self.states, self.space.views(vector), strict=True)]
 
-    shared = shared | {"step": step}
-    if measure:
-        count = shared["curvature_samples"] = shared.get("curvature_samples", 0) + 1
-        weight = max(1 - CURVATURE_DECAY, 1 / count)
-        shared["curvature"] = (1 - weight) * shared.get("curvature", 0.0) + weight * abs(numbers[3]) / slope
-    size = 1.0
-    if every:
+    def _precondition(self, gradient: Tensor, momentum: Tensor, used: list[bool]) -> Tensor:
+        space, preconditioner = self.space, self.settings["preconditioner"]
+        if preconditioner != "auto":
+            direction = momentum if preconditioner is None else space.operator(preconditioner)(momentum)
+            return direction * space.spread([float(u) for u in used])
+        parts = zip(self.states, space.views(gradient), used, strict=True)
+        self.states = [_soap.update(state, g) if u else state for state, g, u in parts]
+        parts = zip(self.states, space.views(momentum), used, strict=True)
+        return space.join([_soap.apply(state, m) if u else None for state, m, u in parts])
+
+    def _step_size(self, slope: float, quadratic: float | None = None) -> float:
+        """α, from mᵀd and, where it was measured, dᵀG d."""
+        shared = self.shared
+        if quadratic is not None:
+            count = shared["curvature_samples"] = shared.get("curvature_samples", 0) + 1
+            weight = max(1 - CURVATURE_DECAY, 1 / count)
+            shared["curvature"] = (1 - weight) * shared.get("curvature", 0.0) + weight * abs(
+                quadratic
+            ) / slope
         curvature = max(shared["curvature"], 1e-12)
-        size = min(1 / curvature, math.sqrt(settings["trust"] / (curvature * slope)))
-
-    if any(decays := space.option("weight_decay")):
-        direction = direction + space.spread(decays) * weights
-    weights = weights - space.spread([size * rate for rate in rates]) * direction
-    states = [s | {"momentum": m} for s, m in zip(states, momenta, strict=True)]
-    if settings["average"]:
-        pull = 1 / (1 + WINDOW * (step - 1))
-        average = average.lerp(weights, space.spread([pull * (rate > 0) for rate in rates]))
-        states = [s | {"lead": x} for s, x in zip(states, space.views(weights - average), strict=True)]
-        weights = average
-    space.write(weights)
-    return replace(report, step_size=size), shared, states
+        return min(1 / curvature, math.sqrt(self.settings["trust"] * shared["loss_scale"] / (curvature * slope)))

@@ -8,18 +8,17 @@ XᵀX, and v is the running average of (UᵀX W)². Then
 
 import math
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from hjtorch.optim._space import State
 
 DECAY = 0.97
 FLOOR = 1e-3
 REFRESH = 5  # steps between updates of U and W
 MAX_SIDE = 512  # a longer side keeps the identity as its basis
 SHIFT = 1e-3
-
-State = dict[str, Any]
 
 
 @cache
@@ -29,9 +28,11 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return min(splits, key=max)
 
 
-def _rotate(x: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    x = x if left is None else left.T @ x
-    return x if right is None else x @ right
+def rotate(x: Tensor, left: Tensor | None, right: Tensor | None, *, back: bool = False) -> Tensor:
+    """UᵀX W, or U X Wᵀ on the way back; None is the identity."""
+    if left is not None:
+        x = (left if back else left.T) @ x
+    return x if right is None else x @ (right.T if back else right)
 
 
 def _follow(covariance: Tensor, basis: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def update(state: State, gradient: Tensor) -> State:
             old, new[side] = new[side], _follow(new[key], new[side])
             overlap = (old.T @ new[side]).square_()
             variance = overlap.T @ variance if side == "left" else variance @ overlap
-    new["variance"] = variance.lerp(_rotate(x, new.get("left"), new.get("right")).square(), weight)
+    new["variance"] = variance.lerp(rotate(x, new.get("left"), new.get("right")).square(), weight)
     return new
 
 
@@ -70,5 +71,5 @@ def apply(state: State, vector: Tensor) -> Tensor:
     """P(vector), as a matrix."""
     variance, left, right = state["variance"], state.get("left"), state.get("right")
     scale = variance.add(variance.mean(), alpha=FLOOR).clamp_min_(torch.finfo(variance.dtype).tiny).rsqrt_()
-    scale.mul_(_rotate(vector.view(variance.shape), left, right))
-    return _rotate(scale, None if left is None else left.T, None if right is None else right.T)
+    scale.mul_(rotate(vector.view(variance.shape), left, right))
+    return rotate(scale, left, right, back=True)

@@ -1,0 +1,65 @@
+"""The preconditioner of the full-batch regime: Kronecker factors of the curvature, learnt from products.
+
+If a weight matrix's block of G is A ⊗ B, a random probe V has the product Y = A V B, so E[Y Yᵀ] ∝ A² and
+E[YᵀY] ∝ B². Probes are vectors of parameters, so this needs no layer hooks and is the same on any number of
+ranks. A long side, or a vector, keeps only its diagonal.
+"""
+
+import torch
+from torch import Tensor
+
+from hjtorch.optim._soap import matrix_shape, rotate
+from hjtorch.optim._space import Operator, Space, State
+
+PROBES = 4
+DECAY = 0.9
+FLOOR = 1e-3
+MAX_SIDE = 1024
+
+
+def probe(product: Operator, space: Space, states: list[State], seed: int) -> list[State] | None:
+    """The factors after a few more products, or None if those are not finite."""
+    generator = torch.Generator(space.device).manual_seed(seed)
+    probes = torch.randn(PROBES, space.size, generator=generator, dtype=space.dtype, device=space.device)
+    images = torch.stack([product(v) for v in probes])
+    if not images.square().sum().isfinite():
+        return None
+    parts = zip(states, images.split(space.sizes, dim=1), space.shapes, strict=True)
+    return [_update(state, y.unflatten(1, matrix_shape(shape))) for state, y, shape in parts]
+
+
+def _update(state: State, images: Tensor) -> State:
+    """Eigenvectors come from earlier probes and eigenvalues from these.
+
+    Taken from the same few probes, the small eigenvalues would be far too small, and CG would suffer.
+    """
+    new, spectra = dict(state), []
+    for side, rows in (("left", images.transpose(0, 1)), ("right", images.permute(2, 0, 1))):
+        rows, key = rows.flatten(1), f"{side}_covariance"
+        if min(images.shape[1:]) > 1 and len(rows) <= MAX_SIDE:
+            new[key] = rows @ rows.T
+            if key in state:
+                new[key] += DECAY * state[key]
+                # In float64, where LAPACK converges on the zero rows of dead units.
+                new[side] = torch.linalg.eigh(state[key].double()).eigenvectors.to(rows.dtype)
+                rows = new[side].T @ rows
+        spectra.append(torch.linalg.vector_norm(rows, dim=1) / PROBES**0.5)
+    scale = torch.linalg.vector_norm(spectra[0]).clamp_min(torch.finfo(images.dtype).tiny)
+    eigenvalues = torch.outer(spectra[0] / scale, spectra[1])
+    new["eigenvalues"] = eigenvalues.add_(eigenvalues.mean(), alpha=FLOOR)
+    return new
+
+
+def inverse(space: Space, states: list[State], damping: float) -> Operator:
+    """v ↦ (blockdiag(A ⊗ B) + λ)⁻¹ v."""
+    shift = damping + 1e-8 * torch.stack([state["eigenvalues"].max() for state in states]).max()
+    shift = shift + (shift == 0)
+    blocks = [(s.get("left"), s.get("right"), 1 / (s["eigenvalues"] + shift)) for s in states]
+
+    def apply(vector: Tensor) -> Tensor:
+        parts = zip(vector.split_with_sizes(space.sizes), blocks, strict=True)
+        return torch.cat(
+            [rotate(rotate(v.view(d.shape), u, w) * d, u, w, back=True).flatten() for v, (u, w, d) in parts]
+        )
+
+    return apply
