@@ -144,7 +144,9 @@ def save(ctx: Any, spec: Any, arguments: Sequence[Any]) -> None:
     ctx.spec, ctx.eps = spec, None
     if type(arguments[5]) is float:
         ctx.eps, arguments = arguments[5], (*arguments[:5], None, *arguments[6:])
-    ctx.save_for_backward(*arguments)
+    # Under inference mode nothing can be saved, but torch.func.jvp still has a backward pass prepared.
+    if forward_ad._current_level < 0 or not any(a is not None and a.is_inference() for a in arguments):
+        ctx.save_for_backward(*arguments)
     ctx.save_for_forward(*arguments)
 
 
@@ -181,8 +183,7 @@ def forward_rule(rule: Callable) -> Callable:
 
     @wraps(rule)
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-        with forward_ad._set_fwd_grad_enabled(True), torch.set_grad_enabled(recording):
+        with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(a, level=0)[0] if torch.is_tensor(a) else a for a in saved(ctx)]
             return rule(ctx.spec, primals, tangents)
 

@@ -22,8 +22,8 @@ def value(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any) -> 
     """The value, for arguments as `hjtorch.functional` takes them. `eps` is None for max-plus."""
     if not is_compiling() and isinstance(x, Tensor) and not _is_tracing():
         seen_by = audience((x, p, gamma, t, theta, eps))
-        if seen_by == NOBODY and backend_for(x) == "cpp":
-            result = load("cpp").direct(x, p, gamma, t, theta, eps)
+        if seen_by == NOBODY and (name := backend_for(x)) != "torch":
+            result = load(name).direct(x, p, gamma, t, theta, eps)
             if result is not None:
                 return result
         if seen_by != DISPATCHER and _usual(x, p, gamma, t, theta, eps):

@@ -88,20 +88,17 @@ def test_triton_never_waits_for_the_gpu(eps, regime):
 
 
 @pytest.mark.parametrize("dim", [3, 40])
-def test_triton_compiles_nothing_for_a_new_batch_size(eps, dim, monkeypatch):
-    triton = pytest.importorskip("triton")
+def test_triton_compiles_nothing_for_a_new_batch_size(eps, dim):
+    compiled = pytest.importorskip("hjtorch.kernels.schedule").COMPILED
 
     def run(sizes):
         for points in sizes:
             value_and_gradients(leaves(problem(points, 37, dim, device="cuda")), eps)
 
     run([1000, 1024, 5000])
-    compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **kernel: compiled.append(kernel["repr"])
-    )
+    kernels = len(compiled)
     run([1001, 1008, 1111, 2048, 3001, 4999])
-    assert not compiled
+    assert len(compiled) == kernels
 
 
 @pytest.mark.parametrize("points, dim", [(2**27 + 9, 16), (2**25 + 9, 64), (2**31 // 4500 + 9, 4500)])
