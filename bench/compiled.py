@@ -34,7 +34,7 @@ def inspect(kernel: CompiledKernel) -> dict:
 def faults(key: str, capability: int) -> list[str]:
     section, shared = CARDS[capability]
     found, units = [], set()
-    for kernel in dict.fromkeys(compile_sample(key, section, capability)):
+    for kernel in compile_sample(key, tiles()[section][key], section, capability):
         facts = inspect(kernel)
         print(
             f"sm_{capability}  {key:20} {kernel.name:10}", *(f"{k}={v}" for k, v in facts.items()), flush=True

@@ -1,7 +1,7 @@
 """A sample call for each entry of the tile table, and a way to compile its kernels with no GPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -9,7 +9,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from hjtorch._ops import cuda
-from hjtorch.kernels import launch, plan, problem
+from hjtorch.kernels import plan
+from hjtorch.kernels.schedule import Schedule
 
 SAMPLE_DTYPES = {"half": torch.bfloat16, "double": torch.float64, "fma64": torch.float64}
 
@@ -17,16 +18,16 @@ SAMPLE_DTYPES = {"half": torch.bfloat16, "double": torch.float64, "fma64": torch
 def sample_shape(key: str) -> tuple[int, int, int]:
     """Points, neurons and dimension of a problem that the entry serves."""
     family, task, widest = key.split()
-    if family == "few":
-        return (8, 64, 2**20) if widest == "inf" else (8, 2**19, int(widest))
-    if family == "stored":
-        return (8192, 4096, 512) if task == "gradient" else (8, 64, 2**20)
+    if family in ("few", "stored"):
+        return (8, 128, 2**20) if widest == "inf" else (8, 2**25 // int(widest), int(widest))
     if family in ("fma", "fma64"):
         return {"4": (2**19, 1024, 3), "8": (2**18, 1024, 8), "16": (10**5, 1024, 16)}[widest]
     n = 1024 if widest == "inf" else int(widest)
     if family == "tf32":
-        return 2**30 // (512 * n), 512, n
-    return (16384, 4096, n) if n > 256 or family == "double" else (50_000, 4096, n)
+        return (2000, 1000, n) if n <= 64 else (20_000, 100, n)
+    if task == "gradient" and n > 128:
+        return 8192, 4096, 512
+    return (16384, 4096, n) if n > 256 or family == "double" else (100_000, 4096, n)
 
 
 def sample(key: str, device: str, shape: tuple[int, int, int] | None = None) -> Callable[[], torch.Tensor]:
@@ -45,36 +46,29 @@ def sample(key: str, device: str, shape: tuple[int, int, int] | None = None) -> 
         value, state = cuda.log_sum_exp(*operands, 1.0)
         grad, needs = torch.randn_like(value), (True, False, True, False, True, False)
         return lambda: cuda.log_sum_exp_backward(grad, state, *operands, 1.0, needs)[2]
-
-    def call() -> torch.Tensor:
-        with patch.object(plan, "SCREEN_WORK", 0 if task == "screen" else 2**62):
-            return cuda.max_plus(*operands, task != "max")[0]
-
-    return call
+    return lambda: cuda.max_plus(*operands, task != "max")[0]
 
 
 @contextmanager
 def trying(section: str, key: str, tile: list[int]) -> Iterator[None]:
-    """Put another tile in the table."""
-    plan.plan.cache_clear()
-    with patch.dict(plan.tiles()[section], {key: tile}):
-        yield
-    plan.plan.cache_clear()
+    """Put another tile in the table, and choose routes so that the entry's sample call meets it."""
+    screen_work = 0 if key.split()[1] == "screen" else 2**62
+    with patch.dict(plan.tiles()[section], {key: tile}), patch.object(plan, "SCREEN_WORK", screen_work):
+        plan.plan.cache_clear()
+        cuda.schedule.cache_clear()
+        with patch.object(plan, "PLANES_WORK", 0 if key.startswith("planes") else 2**62):
+            yield
 
 
-def compile_sample(key: str, section: str, capability: int) -> list[CompiledKernel]:
+def compile_sample(key: str, tile: list[int], section: str, capability: int) -> list[CompiledKernel]:
     """The kernels that the entry's sample call would launch on such a card."""
     launches = []
-
-    def record(kernel, programs, device, arguments, constants, warps=4, stages=1):
-        launches.append((kernel, arguments, constants, warps, stages))
-
-    with ExitStack() as stack:
-        for module in (cuda, problem):
-            stack.enter_context(patch.object(module, "launch", record))
-        for module in (plan, problem):
-            stack.enter_context(patch.object(module, "card", lambda _, card=plan.Card(section, 132): card))
+    with (
+        trying(section, key, tile),
+        patch.object(plan, "card", lambda _, card=plan.Card(section, 132): card),
+        patch.object(Schedule, "_interpret", lambda self, _: launches.extend(self.launches)),
+    ):
         call = sample(key, "meta")
         launches.clear()
         call()
-    return [launch.build(*item, GPUTarget("cuda", capability, 32)) for item in launches]
+    return list(dict.fromkeys(launch.compile(GPUTarget("cuda", capability, 32)) for launch in launches))

@@ -27,54 +27,43 @@ def candidates(key: str) -> list[list[int]]:
     """[own, other, depth, warps, stages]. A fused gradient needs the depth of its forward pass."""
     family, task, widest = key.split()
     n = int(widest.replace("inf", "64"))
-    if family.startswith("fma"):
-        shapes = [
-            (128, 4, 1),
-            (128, 8, 1),
-            (256, 4, 1),
-            (256, 8, 1),
-            (256, 8, 2),
-            (256, 4, 4),
-            (512, 16, 4),
-            (256, 16, 4),
-        ]
+    depths = [n] if widest != "inf" else [64, 128]
+    if family == "fma":
+        shapes = [(128, 4, 1), (128, 8, 1), (256, 4, 1), (256, 8, 1), (256, 8, 2), (512, 16, 4)]
         return [[own, other, 16, warps, 1] for own, other, warps in shapes]
-    if family == "few":
-        depths = [n] if widest != "inf" else [64, 128]
-        return [
-            [16, other, d, warps, s]
-            for (other, warps), d, s in product([(32, 2), (64, 4), (128, 4)], depths, [3, 4])
-        ]
-    if family == "double":
-        return [
-            [64, 32, 16, 4, 2],
-            [64, 64, 16, 4, 3],
-            [128, 64, 16, 8, 3],
-            [64, 64, 32, 4, 3],
-            [32, 32, 16, 4, 2],
-        ]
-    if task == "gradient":
-        shapes = [(64, 16, 4), (64, 32, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8)]
-        depths = [n] if widest != "inf" else [64, 128]
-        return [[own, other, d, warps, 2] for (own, other, warps), d in product(shapes, depths)]
+    if family == "fma64":
+        return [[own, other, 16, 2, 1] for own, other in product([64, 128], [2, 4])]
     if family == "stored":
         return [[16, 64, 16, 4, 1]]
+    if task == "gradient":
+        shapes = [(64, 16, 4, 3), (64, 32, 4, 3), (64, 64, 4, 2), (128, 16, 8, 3), (128, 32, 8, 3)]
+        if family in ("few", "double"):
+            shapes = [(16, 16, 2, 3), (16, 32, 4, 3), (32, 16, 4, 2), (32, 32, 4, 2), (64, 16, 4, 2)]
+        return [[own, other, depth, *rest] for (own, other, *rest), depth in product(shapes, depths)]
+    if family == "few":
+        shapes, depths = [(32, 1), (32, 2), (64, 2), (128, 4)], [n] if widest != "inf" else [32, 64]
+        return [[16, other, d, warps, s] for (other, warps), d, s in product(shapes, depths, [3, 5])]
+    if family == "double":
+        return [[64, 32, 16, 4, 2], [64, 64, 16, 4, 3], [128, 64, 16, 8, 3], [64, 64, 32, 4, 3]]
+    streamed = [[128, other, d, 8, s] for other, (d, s) in product([128, 256], [(32, 4), (64, 3), (64, 4)])]
     if widest == "inf":
-        shapes = [(64, 64, 4), (64, 128, 4), (128, 128, 8), (128, 256, 8)]
-        return [
-            [own, other, d, warps, s] for (own, other, warps), (d, s) in product(shapes, [(32, 4), (64, 3)])
-        ]
-    shapes = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8), (256, 64, 8)]
-    return [[own, other, n, warps, 3] for own, other, warps in shapes] + [
-        [64, 64, n, 4, 2],
-        [128, 64, n, 8, 2],
+        return [[64, 64, 64, 4, 3], [64, 64, 32, 4, 3], [64, 128, 64, 4, 3], *streamed]
+    shapes = [
+        (64, 64, 4, 3),
+        (64, 128, 4, 3),
+        (128, 64, 4, 2),
+        (128, 64, 4, 3),
+        (128, 64, 8, 3),
+        (128, 128, 8, 2),
     ]
+    resident = [[own, other, n, *rest] for own, other, *rest in shapes]
+    return resident + (streamed if n > 128 and task != "lse" else [])
 
 
 def spills(section: str, capability: int, job: tuple[str, list[int]]) -> int | None:
     """Compile into Triton's cache, and count the kernels that spill registers. None if it fails."""
-    with suppress(Exception), trying(section, *job):
-        return sum(inspect(kernel)["spilled"] > 0 for kernel in compile_sample(job[0], section, capability))
+    with suppress(Exception):
+        return sum(inspect(kernel)["spilled"] > 0 for kernel in compile_sample(*job, section, capability))
 
 
 def write(table: dict, path: Path) -> None:

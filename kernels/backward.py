@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from hjtorch.kernels.planes import balance, powers
 from hjtorch.kernels.scores import (
     INF,
-    INTERPRETED,
     Side,
     Tile,
+    dot,
     fetch,
     hold,
     mine,
     read,
-    read_block,
     score,
     share,
     temperature,
+    terms,
+    tf32_terms,
     theirs,
 )
 
@@ -28,9 +30,9 @@ from hjtorch.kernels.scores import (
 class Weights(NamedTuple):
     """A neuron's weight at a point is gain * exp((score - shift) / eps)."""
 
+    eps: Any
     state: Any  # [C, B, H, 2]: the shift and the mass
     gain: Any  # [C, B, H]: the value's gradient over the mass
-    eps: Any
     heads: Any
 
 
@@ -60,27 +62,40 @@ def _weights(
 
 
 @triton.jit
-def _weigh(w: tl.tensor, rows: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + w @ rows, as accurately as the rows deserve."""
-    if INTERPRETED or rows.dtype == tl.float64:
-        return tl.dot(w, rows.to(w.dtype), total, out_dtype=w.dtype)
-    elif rows.dtype == tl.bfloat16:
-        return tl.dot(w.to(tl.bfloat16), rows, total)
-    else:  # float16 would flush small weights to zero
-        return tl.dot(
-            w, rows.to(tl.float32), total, input_precision="bf16x6" if rows.dtype == tl.float32 else "bf16x3"
-        )
+def _weigh(
+    w: tl.tensor, other: Tile, column: tl.tensor, total: tl.tensor, K: tl.constexpr, masked: tl.constexpr
+) -> tl.tensor:
+    """total + w @ the other tile's rows, in `depth` coordinates from `column` on."""
+    high, low = other.block if K.resident else terms(other.scored, other.live, column, K, masked)
+    if K.method == "planes":  # the weights become planes too, scaled row by row
+        w *= other.scale[None, :]
+        scale, inverse = powers(tl.max(tl.abs(w), 1), 14)
+        w *= inverse[:, None]
+        coarse = w.to(tl.float16)
+        fine = (w - coarse.to(tl.float32)).to(tl.float16)
+    elif K.terms == 3:
+        coarse, fine = tf32_terms(w)
+    if K.terms == 3:
+        part = dot(coarse, high, dot(coarse, low, dot(fine, high, tl.zeros_like(total))))
+        return total + (part * scale[:, None] if K.method == "planes" else part)
+    elif high.dtype == tl.float16:  # would flush small weights to zero
+        return dot(w, high.to(tl.float32), total)
+    else:
+        return dot(w.to(high.dtype), high, total)
 
 
 @triton.jit
 def gradients(
     points: Side,
     neurons: Side,
+    summands: Side,
+    reach: tl.tensor,
     weights: Weights,
     out: Sums,
     K: tl.constexpr,
     flipped: tl.constexpr,
     with_data: tl.constexpr,
+    with_time: tl.constexpr,
     with_rest: tl.constexpr,
 ) -> None:
     """Gradients of a tile of the own side, in `depth` of its coordinates, from one part of the other side."""
@@ -93,10 +108,11 @@ def gradients(
     part, group = sheet % out.count, sheet // out.count
     # A neuron belongs to one head; a point collects from all of them.
     cloud, first_head = (group // weights.heads, group % weights.heads) if flipped else (group, group * 0)
-    own = hold(home, cloud, first_head, at, at < home.size, K, flipped)
+    size = home.size // K.grain * K.grain if flipped else home.size
+    own = hold(home, cloud, first_head, at, at < size, K, flipped)
     _, rate = temperature(weights.eps, cloud, K)
     offsets = tl.arange(0, K.other)
-    start, ragged, end = share(away, part, out.span, K)
+    start, ragged, end = share(away, part, out.span, K, not flipped)
 
     rest = tl.zeros((K.own,), K.real)
     block = tl.zeros((K.own, K.depth), K.real)
@@ -105,7 +121,7 @@ def gradients(
         columns = columns + (rest,)
     for head in range(first_head, first_head + (1 if flipped else weights.heads)):
         if not flipped:
-            shift, mass, gain = _weights(weights, points, own, cloud, head, False)
+            shift, mass, gain = _weights(weights, points, own, cloud, head, True)
             shift, mass, gain = mine(shift, K), mine(tl.log2(mass), K), mine(gain, K)
         for masked in tl.static_range(0 if K.peeled else 1, 2):
             for first in tl.range(
@@ -133,21 +149,21 @@ def gradients(
                     summed = summed + (columns[k] + tl.sum(w * theirs(other.columns[k], K), K.axis),)
                 columns = summed
                 if with_data and K.method != "fma":
-                    block = _weigh(
-                        w,
-                        read_block(away.data + other.row * K.n, other.live, column, K.n, K.depth, masked),
-                        block,
-                    )
+                    if flipped and K.method == "planes":
+                        other = fetch(summands, cloud, head, first, offsets, other.live, K, False, masked)
+                    block = _weigh(w, other, column, block, K, masked)
 
     row = sheet * home.size + at
     if with_data and K.method == "fma":
         for k in tl.static_range(K.n):
             tl.store(out.data + row * K.n + k, columns[k], own.live)
     elif with_data:
+        if K.method == "planes":
+            block *= balance(reach, column, K.n, K.depth, False)
         k = column + tl.arange(0, K.depth)[None, :]
         tl.store(out.data + row[:, None] * K.n + k, block, own.live[:, None] & (k < K.n))
     if column == 0:
-        for j in tl.static_range(K.times):
+        for j in tl.static_range(K.times if with_time else 0):
             time = columns[len(columns) - K.times + j]
             tl.store(out.time + row * K.times + j, -time if flipped else time, own.live)
         if with_rest:

@@ -27,11 +27,6 @@ from hjtorch.kernels.scores import (
 )
 
 
-import os
-
-FLATTEN = tl.constexpr(bool(os.environ.get("HJ_FLATTEN")))
-
-
 class Results(NamedTuple):
     value: Any  # [C, B, H]
     extra: Any  # the index, or the state of log-sum-exp
@@ -120,7 +115,7 @@ def scan(
         return
     own = hold(points, cloud, 0, at, live, K, False)
     offsets = tl.arange(0, K.other)
-    start, ragged, end = share(neurons, part, out.span, K)
+    start, ragged, end = share(neurons, part, out.span, K, True)
 
     top = tl.full((K.own,), -INF, K.real)
     second, mass, peak = top, tl.zeros_like(top), tl.zeros((K.own,), start.dtype) + start
@@ -133,7 +128,6 @@ def scan(
             end if masked else ragged,
             K.other,
             num_stages=1 if masked and K.peeled else None,
-            flatten=FLATTEN and not K.resident,
         ):
             other = fetch(neurons, cloud, head, first, offsets, offsets < end - first, K, True, masked)
             s = score(own, other, points, neurons, group, K, False)

@@ -5,7 +5,8 @@ A plan's `method` is the arithmetic of the products <p, x>:
     fma      n <= 16. A thread owns a few points and the neurons are broadcast to it. Nothing is padded.
     dot      Tensor cores, on the operands as they are. Float32 is split into two TF32 terms.
     planes   Tensor cores, on float32 operands already split into two float16 planes (see planes.py).
-    stored   The products come from memory, where the `products` kernel left a bounded number of them.
+
+A `stored` plan reads its products from memory, where the `products` kernel left a bounded number of them.
 
 The backward pass must see the very scores that the forward pass saw, and `torch.func` may regroup clouds
 and heads between the two, so the arithmetic depends only on the points, neurons and dimension of one head.
@@ -23,8 +24,9 @@ from triton import cdiv, next_power_of_2
 TABLE = Path(__file__).with_name("tiles.json")
 
 FEW_POINTS = 32
+NARROW = 4
 # Multiply-adds from which a route repays the launches that it adds.
-PLANES_WORK = 2**31
+PLANES_WORK = 2**30
 SCREEN_WORK = 2**33
 
 
@@ -42,6 +44,7 @@ class Plan:
 
     task: str  # max, argmax, screen, lse or gradient
     method: str
+    stored: bool
     terms: int  # products per pair of coordinates: 3 for split float32, else 1
     n: int
     times: int
@@ -81,8 +84,12 @@ def family(dtype: torch.dtype, points: int, m: int, n: int) -> str:
     double = dtype == torch.float64
     if points <= FEW_POINTS and m * n >= 2**16 and not (double and n <= 16):
         return "double" if double else "few"
-    large = points * m * n >= PLANES_WORK and min(points, m) >= 128
-    if n <= 8 or (n <= 16 and (double or (dtype == torch.float32 and not large))):
+    large = points * m * max(n, 16) >= PLANES_WORK and min(points, m) >= 128
+    if (
+        n <= NARROW
+        or (n <= 8 and dtype.itemsize == 2)
+        or (n <= 16 and (double or (dtype == torch.float32 and not large)))
+    ):
         return "fma64" if double else "fma"
     if dtype == torch.float32:
         return "planes" if large else "tf32"
@@ -99,12 +106,19 @@ def screens(points: int, m: int, n: int) -> bool:
     return n > 32 and m >= 512 and points * m * n >= SCREEN_WORK
 
 
-def entry(section: str, family: str, task: str, n: int) -> str | None:
+@cache
+def entry(card: Card, family: str, task: str, n: int) -> str:
     """The key of the narrowest tile that serves n. `any` serves each task but the gradient."""
-    keys = (key.split() for key in tiles()[section])
+    keys = (key.split() for key in tiles()[card.table])
     tasks = (task,) if task == "gradient" else (task, "any")
     fitting = [key for key in keys if key[0] == family and key[1] in tasks and n <= float(key[2])]
-    return " ".join(min(fitting, key=lambda key: float(key[2]))) if fitting else None
+    return " ".join(min(fitting, key=lambda key: float(key[2])))
+
+
+def stores_products(card: Card, family: str, n: int) -> bool:
+    """Whether the backward pass does. A row that is too wide for one tile of gradients would otherwise be
+    scored again for each block of its coordinates."""
+    return entry(card, family, "gradient", n).endswith("inf")
 
 
 @cache
@@ -117,19 +131,20 @@ def plan(
     times: int,
     most: int,
     grain: int,
+    stored: bool,
     rough: bool,
 ) -> Plan:
     """The plan for a task. `most` caps the other tile; `rough` allows products at TF32 accuracy."""
-    key = entry(card.table, family, "screen" if rough and family == "planes" else task, n)
-    assert key is not None
+    key = entry(card, "stored" if stored and task != "gradient" else family, "screen" if rough else task, n)
     own, other, depth, warps, stages = tiles()[card.table][key]
-    method = {"fma": "fma", "fma64": "fma", "planes": "planes", "stored": "stored"}.get(family, "dot")
+    method = {"fma": "fma", "fma64": "fma", "planes": "planes"}.get(family, "dot")
     terms = 3 if dtype == torch.float32 and not rough else 1
     depth = min(depth, max(16, next_power_of_2(n)))
     width = cdiv(n, 16) * 16 if method == "planes" else n
     return Plan(
         task=task,
         method=method,
+        stored=stored,
         terms=terms,
         n=n,
         times=times,
@@ -141,10 +156,10 @@ def plan(
         real=tl.float64 if dtype == torch.float64 else tl.float32,
         width=width,
         pitch=2 * width if method == "planes" else n,
-        resident=n <= depth,
+        resident=n <= depth and not stored,
         carry=terms == 3 and n > (1024 if method == "planes" else 256),
         axis=0 if method == "fma" else 1,
-        peeled=method == "fma" or (n <= depth and family in ("planes", "half")),
+        peeled=method == "fma" or (n <= depth and not stored and family in ("planes", "half")),
         grain=grain,
     )
 

@@ -13,7 +13,7 @@ from hjtorch.kernels.scores import Side, read_block
 
 
 @triton.jit
-def _powers(magnitude: tl.tensor, offset: tl.constexpr) -> tl.tuple:
+def powers(magnitude: tl.tensor, offset: tl.constexpr) -> tl.tuple:
     """2^(floor(log2(magnitude)) - offset), kept normal, and its reciprocal."""
     exponent = tl.minimum(tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23) - offset, 1), 253)
     return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(
@@ -22,19 +22,31 @@ def _powers(magnitude: tl.tensor, offset: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _balanced(
-    rows: tl.tensor,
-    live: tl.tensor,
-    reach: tl.tensor,
-    start: tl.tensor,
-    n: tl.constexpr,
-    depth: tl.constexpr,
-    neurons: tl.constexpr,
-) -> tl.tensor:
+def _bits(magnitude: tl.tensor) -> tl.tensor:
+    """As integers, magnitudes keep their order and NaN is the largest."""
+    return magnitude.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def survey(
+    p: tl.tensor, reach: tl.tensor, count: int, n: tl.constexpr, rows: tl.constexpr, depth: tl.constexpr
+) -> None:
+    """Raise `reach` [n] to the bits of the largest finite magnitude in each column of p."""
+    program = tl.program_id(0).to(tl.int64)
+    blocks: tl.constexpr = (n + depth - 1) // depth
+    row, start = program // blocks * rows + tl.arange(0, rows), program % blocks * depth
+    bits = _bits(read_block(p + row * n, row < count, start, n, depth, True))
     k = start + tl.arange(0, depth)
-    extent = tl.load(reach + k, k < n, other=1)
-    powers = _powers(tl.where(extent < float("inf"), extent, 1), 0)
-    return read_block(rows, live, start, n, depth, True) * powers[0 + neurons][None, :]
+    tl.atomic_max(reach + k, tl.max(tl.where(bits < 0x7F800000, bits, 0), 0), k < n, sem="relaxed")
+
+
+@triton.jit
+def balance(
+    reach: tl.tensor, start: tl.tensor, n: tl.constexpr, depth: tl.constexpr, neurons: tl.constexpr
+) -> tl.tensor:
+    """The factors on a side's columns. Those of the two sides are reciprocal."""
+    k = start + tl.arange(0, depth)
+    return powers(tl.load(reach + k, k < n, other=0), 0)[0 + neurons][None, :]
 
 
 @triton.jit
@@ -53,13 +65,20 @@ def _split_rows(
     rows = side.data + row * n
     extent = tl.zeros((row.shape[0], depth), tl.float32)
     for start in range(0, n, depth):
-        extent = tl.maximum(extent, tl.abs(_balanced(rows, live, reach, start, n, depth, neurons)))
-    scale, inverse = _powers(tl.max(extent, 1), 14)
+        extent = tl.maximum(
+            extent,
+            tl.abs(read_block(rows, live, start, n, depth, True) * balance(reach, start, n, depth, neurons)),
+        )
+    scale, inverse = powers(tl.max(extent, 1), 14)
     tl.store(side.scale + row, scale, live)
 
     squares, error_squares = tl.zeros_like(extent), tl.zeros_like(extent)
     for start in range(0, width, depth):
-        value = _balanced(rows, live, reach, start, n, depth, neurons) * inverse[:, None]
+        value = (
+            read_block(rows, live, start, n, depth, True)
+            * balance(reach, start, n, depth, neurons)
+            * inverse[:, None]
+        )
         high = value.to(tl.float16)
         error = value - high.to(tl.float32)
         k = start + tl.arange(0, depth)[None, :]
@@ -71,8 +90,8 @@ def _split_rows(
     if screened:
         norms = tl.sqrt(tl.sum(squares, 1)) * scale, tl.sqrt(tl.sum(error_squares, 1)) * scale
         for i in tl.static_range(2):
-            if neurons:  # as integers, lengths keep their order and NaN is the largest
-                tl.atomic_max(doubts.ceilings + i, tl.max(norms[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF))
+            if neurons:
+                tl.atomic_max(doubts.ceilings + i, tl.max(_bits(norms[i])), sem="relaxed")
             else:
                 tl.store(doubts.norms + 2 * row + i, norms[i], live)
 
@@ -91,7 +110,7 @@ def split(
     depth: tl.constexpr,
     screened: tl.constexpr,
 ) -> None:
-    """Fill in the planes and scales of both sides. `reach` [n] is the largest magnitude in each column of p."""
+    """Fill in the planes and scales of both sides."""
     first = tl.program_id(0).to(tl.int64) * rows
     row = first + tl.arange(0, rows)
     if first < neuron_rows:

@@ -1,102 +1,130 @@
-"""One call's operands, as the kernels take them, and the launches that prepare them."""
+"""One call's operands, as the kernels take them, and the launches that both passes share."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from hjtorch.kernels import planes, scores
+from hjtorch.kernels import parts, planes, scores
 from hjtorch.kernels.forward import Doubts
-from hjtorch.kernels.launch import launch
-from hjtorch.kernels.plan import Plan, card, divides_n, family, plan, shares
+from hjtorch.kernels.plan import Card, Plan, divides_n, family, plan, shares
+from hjtorch.kernels.schedule import Buffer, Schedule
 from hjtorch.kernels.scores import Side
 
-NO_DOUBTS = Doubts(torch.int32, torch.int64, torch.float32, torch.int32)
+NO_DOUBTS = Doubts(Buffer(torch.int32), Buffer(torch.int64), Buffer(torch.float32), Buffer(torch.int32))
 
 
-def _rows(tensor: Tensor, per_cloud: int) -> tuple[Tensor, int]:
-    """The tensor with packed rows, and the rows between its clouds. Expanded clouds stay shared."""
-    if tensor.is_contiguous():
-        return tensor, per_cloud
-    return (tensor[:1].contiguous(), 0) if tensor.stride(0) == 0 else (tensor.contiguous(), per_cloud)
+class Operand(NamedTuple):
+    """What a schedule depends on in a contiguous tensor. One with a single cloud serves all the clouds."""
 
-
-def _side(data: Tensor, time: Tensor | None, bias: Tensor | None, size: int, per_cloud: int) -> Side:
-    data, data_rows = _rows(data, per_cloud)
-    times, time_rows = (data.dtype, 0) if time is None else _rows(time, per_cloud)
-    biases, bias_rows = (data.dtype, 0) if bias is None else _rows(bias, per_cloud)
-    return Side(data, data, torch.float32, times, biases, data_rows, time_rows, bias_rows, size)
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for a float
+    aligned: bool
 
 
 def row_tile(n: int) -> tuple[int, int]:
     """Rows and coordinates a step, for the kernels that only stream rows."""
-    depth = min(256, 1 << (n - 1).bit_length())
+    depth = min(256, next_power_of_2(n))
     return min(256, 2048 // depth), depth
 
 
-class Problem:
-    """Sizes are named as in the backend contract. `family` is that of the whole call, also for a slice of it."""
+class Problem(Schedule):
+    """The operands are x, t, p, theta and gamma as in the backend contract, then any others.
+
+    For a slice of the points, `whole` is the number of all of them, which decides the arithmetic.
+    """
 
     def __init__(
-        self, x: Tensor, t: Tensor | None, p: Tensor, theta: Tensor | None, gamma: Tensor, total: int = 0
-    ):
-        self.clouds, self.size, self.n = x.shape
-        _, self.heads, self.m = gamma.shape
-        self.groups = self.clouds * self.heads
-        self.times = 0 if t is None else t.shape[2]
-        self.dtype, self.device = x.dtype, x.device
-        self.real = torch.float64 if x.dtype == torch.float64 else torch.float32
-        self.card = card(self.device)
-        self.points = _side(x, t, None, self.size, self.size)
-        self.neurons = _side(p, theta, gamma, self.m, self.heads * self.m)
-        self.total = total or self.size
-        self.family = family(self.dtype, self.total, self.m, self.n)
-        self.divided = divides_n(self.total, self.m, self.n)
+        self, device: torch.device, card: Card, clouds: int, operands: tuple, whole: int = 0
+    ) -> None:
+        super().__init__(device, len(operands))
+        self.operands = [a and Operand(*a) for a in operands]
+        x, t, _, _, gamma = self.operands[:5]
+        self.card, self.clouds, self.dtype = card, clouds, x.dtype
+        self.real = torch.promote_types(x.dtype, torch.float32)
+        (_, self.size, self.n), (_, self.heads, self.m) = x.shape, gamma.shape
+        self.times = t.shape[2] if t else 0
+        self.groups = clouds * self.heads
+        self.inputs = [
+            Buffer(a.dtype, slot, 0, a.aligned) if a else Buffer(self.real)
+            for slot, a in enumerate(self.operands, 1)
+        ]
+        self.points = self._side(0, 1, 1, self.size, self.size)
+        self.neurons = self._side(2, 3, 4, self.m, self.heads * self.m)
+        self.family = family(self.dtype, whole or self.size, self.m, self.n)
+        self.divided = divides_n(whole or self.size, self.m, self.n)
+        self.reach, self.stored = Buffer(torch.int32), False
 
-    def new(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    def _side(self, data: int, time: int, bias: int, size: int, per_cloud: int) -> Side:
+        buffers = [self.inputs[i] for i in (data, time, bias)]
+        strides = [per_cloud if (a := self.operands[i]) and a.shape[0] > 1 else 0 for i in (data, time, bias)]
+        return Side(buffers[0], Buffer(torch.float32), Buffer(self.real), *buffers, *strides, size)
 
-    def plan(self, task: str, rough: bool = False, walked: int = 0) -> Plan:
-        """`walked` is the size of the other side, where a tile should shrink to it."""
-        cap = min(256, 1 << (walked - 1).bit_length()) if walked else 256
+    def plan(self, task: str, walked: int = 256, rough: bool = False) -> Plan:
+        """Tiles shrink to `walked`, the size of the other side."""
+        most, grain = min(256, next_power_of_2(walked)), 1 if self.m % 4 else 4
         return plan(
-            self.card, self.family, task, self.dtype, self.n, self.times, cap, 1 if self.m % 4 else 4, rough
+            self.card, self.family, task, self.dtype, self.n, self.times, most, grain, self.stored, rough
         )
 
-    def launch(self, kernel: Any, programs: int, arguments: tuple, K: Plan, *constants: Any) -> None:
-        launch(kernel, programs, self.device, arguments, (K, *constants), K.warps, K.stages)
+    def add_tiled(self, kernel: Any, programs: int, arguments: tuple, K: Plan, *constants: Any) -> None:
+        self.add(kernel, programs, arguments, (K, *constants), K.warps, K.stages)
 
     def wanted(self, K: Plan) -> int:
         """About how many programs fill the card."""
-        return self.card.processors * (2 if K.own * K.other >= 8192 else 32 // K.warps)
+        return self.card.processors * (2 if K.own * K.other >= 8192 else 16 // K.warps)
+
+    def total(self, source: Buffer, target: Buffer, sheets: int, count: int, size: int) -> None:
+        """Sum source [sheets, count, size] into target [sheets, size]."""
+        tile = (128, 16) if count > 32 and sheets * size < 2**16 else (8, 128)
+        self.add(parts.total, sheets * cdiv(size, tile[1]), (source, target, count, size), tile)
+
+    def _with_planes(self, side: Side, operand: int) -> tuple[Side, int]:
+        count, width = math.prod(self.operands[operand].shape[:-1]), cdiv(self.n, 16) * 16
+        halves, scale = self.scratch(torch.float16, count, 2, width), self.scratch(torch.float32, count)
+        return side._replace(scored=halves, scale=scale), count
+
+    def _split(self, follower: Side, leader: Side, counts: tuple[int, int], doubts: Doubts) -> Buffer:
+        """Fill in two sides' planes, with columns balanced for the leader. Returns their reach."""
+        reach, depth = self.scratch(torch.int32, self.n, zeroed=True), min(32, next_power_of_2(self.n))
+        programs = cdiv(counts[1], 256) * cdiv(self.n, depth)
+        self.add(planes.survey, programs, (leader.data, reach, counts[1]), (self.n, 256, depth))
+        width = cdiv(self.n, 16) * 16
+        rows, depth = row_tile(width)
+        constants = (self.n, width, rows, depth, doubts is not NO_DOUBTS)
+        programs = sum(cdiv(count, rows) for count in counts)
+        self.add(planes.split, programs, (follower, leader, reach, doubts, *counts), constants)
+        return reach
 
     def split_planes(self, doubts: Doubts = NO_DOUBTS) -> None:
         """Give both sides their float16 planes, and `doubts` the lengths that bound a screen's error."""
-        width = -(-self.n // 16) * 16
-        counts = [side.data.numel() // self.n for side in (self.points, self.neurons)]
-        self.points, self.neurons = (
-            side._replace(
-                scored=self.new(torch.float16, count, 2, width), scale=self.new(torch.float32, count)
-            )
-            for side, count in zip((self.points, self.neurons), counts, strict=True)
-        )
-        reach = torch.linalg.vector_norm(self.neurons.data, math.inf, (0, 1, 2))
-        rows, depth = row_tile(width)
-        arguments = (self.points, self.neurons, reach, doubts, *counts)
-        constants = (self.n, width, rows, depth, doubts is not NO_DOUBTS)
-        launch(planes.split, sum(-(-count // rows) for count in counts), self.device, arguments, constants)
+        self.points, point_rows = self._with_planes(self.points, 0)
+        self.neurons, neuron_rows = self._with_planes(self.neurons, 2)
+        self.reach = self._split(self.points, self.neurons, (point_rows, neuron_rows), doubts)
+
+    def summands(self, flipped: bool) -> tuple[Side, Buffer]:
+        """The rows that a gradient sums, and the reach of their columns.
+
+        The planes that score the points lose any column in which p is tiny, so its gradient needs others.
+        """
+        if not flipped or self.family != "planes":
+            return self.points if flipped else self.neurons, self.reach
+        side, count = self._with_planes(self.points, 0)
+        return side, self._split(side, side, (0, count), NO_DOUBTS)
 
     def store_products(self) -> None:
         """Compute every <p, x> as log-sum-exp's forward pass does, for later kernels to read back."""
-        K = self.plan("lse", walked=self.m)
-        tiles = -(-self.size // K.own) * -(-self.m // K.other)
+        K = self.plan("lse", min(self.m, 128))
+        tiles, size = cdiv(self.size, K.own) * cdiv(self.m, K.other), self.groups * self.size * self.m
         span, count = shares(tiles, self.wanted(K) if self.divided else 1, K.width, K.depth, 512)
-        parts = self.new(self.real, count, self.groups, self.size, self.m)
-        arguments = (self.points, self.neurons, parts, self.groups, self.heads, span)
-        self.launch(scores.products, count * self.groups * tiles, arguments, K)
-        self.points = self.points._replace(scored=parts.sum(0) if count > 1 else parts)
-        self.family = "stored"
+        products = self.scratch(self.real, size)
+        sheets = self.scratch(self.real, count, size) if count > 1 else products
+        arguments = (self.points, self.neurons, sheets, self.groups, self.heads, span)
+        self.add_tiled(scores.products, count * self.groups * tiles, arguments, K)
+        if count > 1:
+            self.total(sheets, products, 1, count, size)
+        self.points, self.stored = self.points._replace(products=products), True
 
     def prepare(self, store: bool = False) -> None:
         if self.family == "planes":

@@ -17,9 +17,10 @@ INF = tl.constexpr(float("inf"))
 class Side(NamedTuple):
     """The points or the neurons. Each `*_rows` is a stride between clouds, in rows; it may be 0."""
 
-    data: Any  # x or p
-    scored: Any  # the same, its planes, or (for points) the stored products
+    scored: Any  # `data`, or its planes
     scale: Any  # of each row of planes
+    products: Any  # of points with neurons, [group, point, neuron], if they are stored
+    data: Any  # x or p
     time: Any  # t or theta
     bias: Any  # gamma
     data_rows: Any
@@ -33,7 +34,6 @@ class Tile(NamedTuple):
 
     at: Any  # their numbers within the head
     live: Any  # which of them exist
-    row: Any  # their numbers within `Side.data`
     scored: Any  # pointers to them
     block: Any  # their high and low terms, if resident
     scale: Any
@@ -92,18 +92,22 @@ def read_block(
 
 
 @triton.jit
-def _terms(
+def tf32_terms(value: tl.tensor) -> tl.tuple:
+    high = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, value - high
+
+
+@triton.jit
+def terms(
     rows: tl.tensor, live: tl.tensor, start: tl.tensor, K: tl.constexpr, masked: tl.constexpr
 ) -> tl.tuple:
     high = read_block(rows, live, start, K.width, K.depth, masked)
-    low = high
-    if K.terms == 3:
-        if K.method == "planes":
-            low = read_block(rows + K.width, live, start, K.width, K.depth, masked)
-        else:
-            high = ((low.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-            low -= high
-    return high, low
+    if K.terms == 1:
+        return high, high
+    elif K.method == "planes":
+        return high, read_block(rows + K.width, live, start, K.width, K.depth, masked)
+    else:
+        return tf32_terms(high)
 
 
 @triton.jit
@@ -123,14 +127,13 @@ def fetch(
     base, bias_base = cloud * side.data_rows + start, cloud * side.bias_rows + start
     if neurons and K.method != "fma":
         base, bias_base = base // K.grain * K.grain, bias_base // K.grain * K.grain  # tells the compiler
-    row = base + offsets
     scored = side.scored + base * K.pitch + offsets.to(tl.int64) * K.pitch
     block, scale, bias, columns = live, live, live, ()
     if K.method == "fma":
         for k in tl.static_range(K.n):
             columns = columns + (read(scored + k, live, masked).to(K.real),)
-    elif K.method != "stored" and K.resident:
-        block = _terms(scored, live, 0, K, masked)
+    elif K.resident:
+        block = terms(scored, live, 0, K, masked)
     if K.method == "planes":
         scale = read(side.scale + base + offsets, live, masked)
     for k in tl.static_range(K.times):
@@ -144,14 +147,16 @@ def fetch(
         )  # unlike 0 - gamma, this folds into its user
         if masked:
             bias = tl.where(live, bias, -INF)
-    return Tile(first + offsets, live, row, scored, block, scale, columns, bias)
+    return Tile(first + offsets, live, scored, block, scale, columns, bias)
 
 
 @triton.jit
-def share(side: Side, part: tl.tensor, span: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def share(side: Side, part: tl.tensor, span: tl.tensor, K: tl.constexpr, neurons: tl.constexpr) -> tl.tuple:
     """Where a part of a side starts, where its masked tiles start, and where it ends."""
     start = (part * (span // K.other) * K.other).to(side.size.dtype)
     end = tl.minimum(start + span, side.size)
+    if neurons:
+        end = end // K.grain * K.grain
     return start, end // K.other * K.other if K.peeled else start, end
 
 
@@ -166,25 +171,26 @@ def hold(
     neurons: tl.constexpr,
 ) -> Tile:
     """The own tile. Row 0 stands in for the rows that do not exist, so that no load needs a mask."""
-    return fetch(side, cloud, head, 0, tl.where(live, at, 0), live, K, neurons, False)
+    tile = fetch(side, cloud, head, 0, tl.where(live, at, 0), live, K, neurons, False)
+    return Tile(at, live, tile.scored, tile.block, tile.scale, tile.columns, tile.bias)
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # like tensor cores, and unlike BLAS, round the same way wherever a row lies
         a, b = a.to(total.dtype).to(tl.float64), b.to(total.dtype).to(tl.float64)
-        return (tl.sum(a[:, None, :] * b[None, :, :], 2) + total).to(total.dtype)
+        return (tl.sum(a[:, :, None] * b[None, :, :], 1) + total).to(total.dtype)
     else:
-        return tl.dot(a, tl.trans(b), total, out_dtype=total.dtype)
+        return tl.dot(a, b, total, out_dtype=total.dtype)
 
 
 @triton.jit
 def _step(a: tl.tuple, b: tl.tuple, total: tl.tensor, K: tl.constexpr, flipped: tl.constexpr) -> tl.tensor:
     part = tl.zeros_like(total) if K.carry else total
     if K.terms == 3:
-        part = _dot(a[1 - flipped], b[0 + flipped], part)
-        part = _dot(a[0 + flipped], b[1 - flipped], part)
-    part = _dot(a[0], b[0], part)
+        part = dot(a[1 - flipped], tl.trans(b[0 + flipped]), part)
+        part = dot(a[0 + flipped], tl.trans(b[1 - flipped]), part)
+    part = dot(a[0], tl.trans(b[0]), part)
     return total + part if K.carry else part
 
 
@@ -199,8 +205,8 @@ def multiply(
     else:
         for k in range(start, end, K.depth):
             k = tl.multiple_of(k, K.depth)
-            a = _terms(own.scored, own.live, k, K, False)
-            total = _step(a, _terms(other.scored, other.live, k, K, True), total, K, flipped)
+            a = terms(own.scored, own.live, k, K, False)
+            total = _step(a, terms(other.scored, other.live, k, K, True), total, K, flipped)
     if K.method == "planes":
         total = total * mine(own.scale, K) * theirs(other.scale, K)  # powers of two: exact
     return total
@@ -218,14 +224,14 @@ def score(
 ) -> tl.tensor:
     """The scores of two tiles of head number `group`. A neuron that does not exist scores -inf."""
     s = mine(own.bias, K) if flipped else theirs(other.bias, K)
-    if K.method == "stored":
-        b = theirs(other.at, K) if flipped else mine(own.at, K)
-        i = mine(own.at, K) if flipped else theirs(other.at, K)
-        s += tl.load(
-            points.scored + (group * points.size + b) * neurons.size + i, theirs(other.live, K), other=0
-        )
+    if K.stored:
+        b, i = (other.at, own.at) if flipped else (own.at, other.at)
+        rows = points.products + (group * points.size + b) * (neurons.size // K.grain * K.grain)
+        where = theirs(rows, K) + mine(i, K) if flipped else mine(rows, K) + theirs(i, K)
+        s += tl.load(where, mine(own.live, K) & theirs(other.live, K), other=0)
     elif K.method != "fma":
-        s += multiply(own, other, 0, K.width, K, flipped)
+        # An end that is unknown to the compiler keeps it from unrolling the loop and spilling registers.
+        s += multiply(own, other, 0, tl.where(neurons.size > 0, K.width, 0), K, flipped)
     for k in tl.static_range(len(own.columns)):
         a, b = tl.broadcast(mine(own.columns[k], K), theirs(other.columns[k], K))
         s = tl.fma(a, b, tl.broadcast_to(s, a.shape))
@@ -255,11 +261,20 @@ def products(
     first, at = program % across * K.other, program // across % down * K.own + tl.arange(0, K.own)
     sheet = program // across // down
     group, start = sheet % groups, sheet // groups * span
-    offsets = tl.arange(0, K.other)
+    offsets, m = tl.arange(0, K.other), neurons.size // K.grain * K.grain
     own = hold(points, group // heads, 0, at, at < points.size, K, False)
     other = fetch(
-        neurons, group // heads, group % heads, first, offsets, offsets < neurons.size - first, K, True, True
+        neurons,
+        group // heads,
+        group % heads,
+        first,
+        offsets,
+        offsets < (m - first).to(m.dtype),
+        K,
+        True,
+        True,
     )
+    start = (start // K.depth * K.depth).to(tl.int32 if K.width < 2**30 else tl.int64)
     tile = multiply(own, other, start, tl.minimum(start + span, K.width), K, False)
-    where = (sheet * points.size + at[:, None]) * neurons.size + other.at[None, :]
-    tl.store(out + where, tile, own.live[:, None] & other.live[None, :])
+    rows = out + (sheet * points.size + at) * m + first
+    tl.store(rows[:, None] + offsets[None, :], tile, own.live[:, None] & other.live[None, :])

@@ -13,8 +13,10 @@ class Routes(NamedTuple):
 
     x: Any
     t: Any
-    sums: Any  # [copy, C, H, m, n + N + 1]: p, theta and gamma; copies spread the atomic additions
-    copies: Any
+    p: Any  # [copy, C, H, m, n]
+    theta: Any
+    gamma: Any
+    copies: Any  # to spread the atomic additions
     clouds: Any
 
 
@@ -75,7 +77,6 @@ def _exchange(
     m: tl.tensor,
     start: tl.tensor,
     n: tl.constexpr,
-    pitch: tl.constexpr,
     depth: tl.constexpr,
     sign: tl.constexpr,
     gather: tl.constexpr,
@@ -93,7 +94,7 @@ def _exchange(
         if gather:
             total += g * read_block(neurons + i * n, live, start, n, depth, True).to(real)
         if scatter:
-            tl.atomic_add(sums + i[:, None] * pitch + k, g * block, inside, sem="relaxed")
+            tl.atomic_add(sums + i[:, None] * n + k, g * block, inside, sem="relaxed")
     if gather:
         tl.store(d_point[:, None] + k, total, inside)
 
@@ -110,47 +111,35 @@ def route(
     times: tl.constexpr,
     gather_x: tl.constexpr,
     gather_t: tl.constexpr,
-    scatter: tl.constexpr,
+    scatter_p: tl.constexpr,
+    scatter_theta: tl.constexpr,
+    scatter_gamma: tl.constexpr,
     rows: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
     """The gradients of max-plus, for a tile of points and `depth` of their coordinates."""
     program = tl.program_id(0).to(tl.int64)
     blocks: tl.constexpr = (n + depth - 1) // depth
-    pitch: tl.constexpr = n + times + 1
     tile, start, m = program // blocks, program % blocks * depth, neurons.size
     cloud, at, live = _points(points, tile, rows)
     row = cloud * points.size + at
     grad, index = grad + row * heads, index + row * heads
-    sums = out.sums + (tile % out.copies * out.clouds + cloud) * heads * m * pitch
+    sheet = (tile % out.copies * out.clouds + cloud) * heads * m
     x, p = points.data + (cloud * points.data_rows + at) * n, neurons.data + cloud * neurons.data_rows * n
-    _exchange(
-        x, p, out.x + row * n, sums, grad, index, live, heads, m, start, n, pitch, depth, 1, gather_x, scatter
-    )
+    d_x, d_p = out.x + row * n, out.p + sheet * n
+    _exchange(x, p, d_x, d_p, grad, index, live, heads, m, start, n, depth, 1, gather_x, scatter_p)
     if start == 0:
-        t = points.time + (cloud * points.time_rows + at) * times
-        theta, d_t = neurons.time + cloud * neurons.time_rows * times, out.t + row * times
+        t, theta = (
+            points.time + (cloud * points.time_rows + at) * times,
+            neurons.time + cloud * neurons.time_rows * times,
+        )
+        d_t, d_theta = out.t + row * times, out.theta + sheet * times
         for k in tl.static_range(times):
             _exchange(
-                t,
-                theta,
-                d_t,
-                sums + n,
-                grad,
-                index,
-                live,
-                heads,
-                m,
-                k,
-                times,
-                pitch,
-                1,
-                -1,
-                gather_t,
-                scatter,
+                t, theta, d_t, d_theta, grad, index, live, heads, m, k, times, 1, -1, gather_t, scatter_theta
             )
-        if scatter:
+        if scatter_gamma:
             for head in range(heads):
                 i = head * m.to(tl.int64) + tl.load(index + head, live, other=0)
-                g = tl.load(grad + head, live, other=0).to(out.sums.dtype.element_ty)
-                tl.atomic_add(sums + i * pitch + n + times, -g, live, sem="relaxed")
+                g = tl.load(grad + head, live, other=0).to(out.gamma.dtype.element_ty)
+                tl.atomic_add(out.gamma + sheet + i, -g, live, sem="relaxed")

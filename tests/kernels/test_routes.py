@@ -9,8 +9,8 @@ from tests.layers.oracle import assert_close, check, dense, leaves, problem, sco
 
 pytest.importorskip("triton")
 from hjtorch._ops import cuda  # noqa: E402
-from hjtorch.kernels import plan  # noqa: E402
-from hjtorch.kernels.forward import Doubts  # noqa: E402
+from hjtorch.kernels import forward, plan  # noqa: E402
+from hjtorch.kernels.schedule import Schedule  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on masked lanes
@@ -27,14 +27,28 @@ def triton():
 def planes(monkeypatch):
     monkeypatch.setattr(plan, "PLANES_WORK", 0)
     monkeypatch.setattr(plan, "SCREEN_WORK", 0)
+    monkeypatch.setattr(cuda, "schedule", cuda.schedule.__wrapped__)
+    monkeypatch.setattr(cuda, "_direct_schedule", cuda._direct_schedule.__wrapped__)
 
 
 @pytest.fixture
 def doubts(monkeypatch):
-    """What each screening pass left in doubt."""
-    seen = []
-    monkeypatch.setattr(cuda.forward, "Doubts", lambda *fields: seen.append(Doubts(*fields)) or seen[-1])
-    return seen
+    """How many points each screening pass left in doubt."""
+    counts, run, zeros, made = [], Schedule.__call__, torch.zeros, []
+
+    def run_and_count(job, *inputs):
+        results = run(job, *inputs)
+        for launch in job.launches:
+            if launch.kernel is forward.scan and launch.constants[0].task == "screen":
+                start = launch.arguments[3].count.offset // 4
+                counts.append(made[-1].view(torch.int32)[start : start + job.groups].sum().item())
+        return results
+
+    monkeypatch.setattr(
+        torch, "zeros", lambda *args, **kwargs: made.append(zeros(*args, **kwargs)) or made[-1]
+    )
+    monkeypatch.setattr(Schedule, "__call__", run_and_count)
+    return counts
 
 
 @both
@@ -62,6 +76,13 @@ def test_planes_with_badly_scaled_rows_and_columns(planes, m, eps):
     check(arguments, eps, gradients=False)
 
 
+def test_planes_give_a_gradient_to_columns_where_one_side_is_zero(planes):
+    arguments = problem(128, 130, 40, device=DEVICE)
+    arguments["p"][:, 3] = 0
+    arguments["x"][:, 5] = 0
+    check(arguments, 0.3)
+
+
 @both
 @pytest.mark.parametrize("shape, dtype", [((5, 3000, 24), torch.float32), ((3, 1700, 40), torch.float16)])
 def test_few_points(shape, dtype, eps):
@@ -85,7 +106,7 @@ def test_the_backward_pass_sees_the_scores_of_the_forward_pass(planes, shape):
 
 def test_a_screen_leaves_few_points_in_doubt(planes, doubts):
     check(problem(200, 600, 70, heads=2, time="each", device=DEVICE), None, gradients=False)
-    assert 0 < doubts[0].count.sum() < 0.1 * 400
+    assert 0 < doubts[0] < 0.1 * 400
 
 
 def test_a_screen_separates_neurons_that_float16_cannot(planes, doubts):
@@ -93,7 +114,7 @@ def test_a_screen_separates_neurons_that_float16_cannot(planes, doubts):
     arguments["p"] = arguments["p"][0] + 1e-4 * arguments["p"]
     arguments["gamma"].zero_()
     check(arguments, None, gradients=False)
-    assert doubts[0].count == 130
+    assert doubts[0] == 130
 
 
 def test_a_screen_holds_when_every_rounding_error_favours_the_loser(planes):
