@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hjtorch._ops import arguments
+from hjtorch.functional import max_plus
 from hjtorch.nn._callables import Function, call, gradient_of, hold, require_convexity
 from hjtorch.nn._minimum import check_branches, lowest_branch
 from hjtorch.nn._points import flatten, forward_points, readable
@@ -227,7 +228,7 @@ class ConcaveLaxOleinikHJ(nn.Module):
 
     def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The derivative in t, -H(momentum): [...]."""
-        return -arguments.value(self.momentum(x, t).to(self.v.dtype), self.v, self.b, None, None, None)
+        return -max_plus(self.momentum(x, t).to(self.v.dtype), self.v, self.b)
 
     def active(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The index of the lowest branch, [...]: v_i is the optimal velocity."""
@@ -254,7 +255,7 @@ class ConcaveLaxOleinikHJ(nn.Module):
             # At t = 0 all branches tie. The one that falls fastest gives the derivative in t.
             with torch.no_grad():
                 momentum = gradient_of(self._start, x).to(self.v.dtype)
-                fastest = arguments.evaluate("index", momentum, self.v, self.b, None, None, None)[1]
+                fastest = max_plus(momentum, self.v, self.b, return_indices=True)[1]
             index = fastest.where(t[:, 0] == 0, index)
         result = quantity(x - t * self.v[index], t[:, 0], index)
         return result.reshape(shape + result.shape[1:])

@@ -209,7 +209,7 @@ class RiccatiHJ(nn.Module):
     def _points(self, x: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor, torch.Size]:
         rule = f"t must lie between 0 and the horizon, {self.horizon:g}, got {{:.6g}}."
         x, t, shape = flatten(x, t, self.dim, self.a.device, lambda t: (t >= 0) & (t <= self.horizon), rule)
-        return pad(x.double(), (0, 1), value=1), t[:, 0].double().clamp_max(self.horizon), shape
+        return pad(x.double(), (0, 1), value=1), t[:, 0].double(), shape
 
     def _solve(self, t: Tensor) -> list[Step]:
         """The forms Q [m, n + 1, n + 1], over the time to go, from 0 to that of the earliest t."""

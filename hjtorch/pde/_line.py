@@ -130,8 +130,9 @@ class LineFlow(SearchFlow):
             left, right = _subdivide(left, right, pieces)
             heights = sample(left[:, None].lerp(right[:, None], left.new_tensor([0, 0.25, 0.5, 0.75, 1])))
             chords = heights[:, :1].lerp(heights[:, -1:], left.new_tensor([0.25, 0.5, 0.75]))
-            # If H is convex on an interval, the largest height is at most twice that at the middle.
-            above = 2 * (chords - heights[:, 1:-1]).amax(1)
+            # If H is convex on an interval, the largest height is at most twice that at the middle. Where
+            # it rises above the chord it is refined too, as a dip may hide between the samples.
+            above = 2 * (chords - heights[:, 1:-1]).abs().amax(1)
             allowed = max(allowed, 16 * EPS * float(heights.abs().max()))
             coarse = above > allowed
             found.append(left[~coarse])

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hjtorch.functional import max_plus
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.nn._callables import Function, call, chords, describe, require_convexity, require_finite
 from hjtorch.pde._assumptions import prune
 from hjtorch.pde._chain import chain, for_each
 from hjtorch.pde._envelope import mix
-from hjtorch.pde._equation import mixtures
+from hjtorch.pde._equation import conjugate, mixtures
 from hjtorch.pde._line import lower_hull
 from hjtorch.pde._neurons import Neurons, live_neurons, require_max_plus, to_numpy
 from hjtorch.pde._solve import Convexity, solve
@@ -190,20 +189,18 @@ def commute(
             continue
         functions, kinds = [hamiltonians[i], hamiltonians[j]], [convexities[i], convexities[j]]
         for s, t in (1.0, 1.0), (0.1, 0.1), (10.0, 10.0), (0.1, 1.0), (1.0, 0.1):
-            forwards = chain(initial, functions, [s], convexity=kinds, tolerance=tolerance)
+            forwards = chain(initial, functions, [s], convexity=kinds, tolerance=tolerance / 10)
             x = _places(initial, functions, s + t)
             value = forwards(x, s + t)
             if initial.dim == 1:
-                backwards = chain(initial, functions[::-1], [t], convexity=kinds[::-1], tolerance=tolerance)
-                excess = (backwards(x, s + t) - value).abs()
+                other = chain(initial, functions[::-1], [t], convexity=kinds[::-1], tolerance=tolerance / 10)(x, s + t)
             else:
-                excess = _convex_first(initial, functions, (s, t), x, tolerance) - value
-            k = int(excess.argmax())
-            if excess[k] > 2 * tolerance + 1e-12 * value.abs().max():
-                reason = (
-                    f"flow {i} for {s:g} and flow {j} for {t:g} differ with their order by {excess[k]:.3g}"
-                )
-                return Verdict(False, True, f"{reason} at x = {describe(x[k])}.")
+                other = _joint_objective(initial, functions, (s, t), x, forwards.momentum(x, s + t))
+            difference = (other - value).abs()
+            k = int(difference.argmax())
+            if difference[k] > tolerance + 1e-12 * value.abs().max():
+                reason = f"the order of flow {i} for {s:g} and flow {j} for {t:g} matters at x = {describe(x[k])}."
+                return Verdict(False, initial.dim == 1, reason)
     return Verdict(True, False, "each pair of flows gave the same values in both orders.")
 
 
@@ -211,7 +208,7 @@ def _places(initial: MaxPlusHJ, functions: Sequence[Function], time: float) -> T
     """Points on the kinks of the initial data, where the order of flows shows, and near them at many scales."""
     p, gamma = initial.p, initial.gamma
     generator = torch.Generator().manual_seed(0)
-    count = max(8, min(1024, 2**20 // initial.dim))
+    count = 1024 if initial.dim == 1 else max(8, min(128, 2**20 // initial.dim))
     noise = torch.randn(2, count, initial.dim + 1, generator=generator, dtype=p.dtype, device="cpu").to(
         p.device
     )
@@ -227,18 +224,14 @@ def _places(initial: MaxPlusHJ, functions: Sequence[Function], time: float) -> T
     return x + noise[1, :, 1:] * spread
 
 
-def _convex_first(
-    initial: MaxPlusHJ, functions: Sequence[Function], times: tuple[float, float], x: Tensor, tolerance: float
+def _joint_objective(
+    initial: MaxPlusHJ, functions: Sequence[Function], times: tuple[float, float], x: Tensor, p: Tensor
 ) -> Tensor:
-    """A lower bound for a concave flow after a convex one, which is never below the other order.
+    """Hopf's objective for the sum of a concave and a convex Hamiltonian, at momenta p.
 
-    It is Hopf's formula for their sum, over the neurons and the convex flow's momenta at x.
+    Its maximum is the result of the convex flow and then the concave one. The other order maximises an
+    objective that is nowhere smaller, so where that has one maximiser p, the orders agree only if this
+    reaches the same value there.
     """
-    (concave, convex), (s, t) = functions, times
-    first = solve(initial, convex, convexity="convex", tolerance=tolerance)
-    momenta = first.momentum(x, t)
-    p = torch.cat([initial.p, momenta])
-    gamma = torch.cat(
-        [initial.gamma + t * call(convex, initial.p, "hamiltonian"), (momenta * x).sum(1) - first(x, t)]
-    )
-    return max_plus(x, p, gamma + s * call(concave, p, "hamiltonian"))
+    spent = sum(t * call(function, p, "hamiltonian") for function, t in zip(functions, times, strict=True))
+    return (p * x).sum(1) - conjugate(initial, p) - spent

@@ -27,7 +27,7 @@ def differences(initial, solutions, hamiltonian, dim, sizes, speed):
 
 def test_huber_shrinks_and_the_naive_net_does_not():
     solutions = pde.solve(one_norm(1), kinetic, convexity="convex"), net([-1, 1], [0, 0], [0.5, 0.5])
-    ours, naive = differences(one_norm(1), solutions, lambda p: (p * p).sum(-1) / 2, 1, (101, 801), 1.0)
+    ours, naive = differences(one_norm(1), solutions, lambda p: (p * p).sum(-1) / 2, 1, (101, 1601), 1.0)
     assert ours[1] < min(ours[0] / 3, 0.015)
     assert naive.min() > 0.24
 
@@ -35,10 +35,10 @@ def test_huber_shrinks_and_the_naive_net_does_not():
 @pytest.mark.parametrize(
     ("dim", "hamiltonian", "convexity", "sizes", "bound"),
     [
-        (1, lambda p: (p**3 - p).sum(-1) / 2, "neither", (101, 801), 0.02),
+        (1, lambda p: (p**3 - p).sum(-1) / 2, "neither", (101, 1601), 0.02),
         (2, lambda p: -(p * p).sum(-1) / 2, "concave", (41, 241), 0.04),
         (2, lambda p: abs(p).sum(-1), "convex", (31, 181), 0.13),
-        (3, lambda p: (p * p).sum(-1) / 2 + p[..., 0] * p[..., 1] / 4, "convex", (17, 65), 0.2),
+        (3, lambda p: (p * p).sum(-1) / 2 + p[..., 0] * p[..., 1] / 4, "convex", (17, 85), 0.2),
     ],
 )
 def test_the_difference_shrinks(dim, hamiltonian, convexity, sizes, bound):
@@ -59,5 +59,5 @@ def test_the_lax_oleinik_nets():
     v = torch.tensor([[-1.0], [1.0]]).double()
     second = ConcaveLaxOleinikHJ.from_parameters(v=v, b=torch.zeros(2).double(), initial=lambda x: -kinetic(x))
     for initial, layer, hamiltonian in (waves, first, lambda p: (p * p).sum(-1) / 2), (second, second, lambda p: abs(p).sum(-1)):
-        ((coarse, fine),) = differences(initial, [layer], hamiltonian, 1, (101, 801), 1.0)
+        ((coarse, fine),) = differences(initial, [layer], hamiltonian, 1, (101, 1601), 1.0)
         assert fine < min(coarse / 3, 0.01)

@@ -103,7 +103,7 @@ def test_large_batches_keep_the_tolerance(device, tolerance):
 
 def test_a_gradient_that_is_infinite_on_the_boundary():
     """The entropy turns the maximum into the log-sum-exp."""
-    solution = pde.solve(net(torch.eye(4), torch.zeros(4)), lambda p: (p * p.log()).sum(-1), convexity="convex")
+    solution = pde.solve(net(torch.eye(4), torch.zeros(4)), lambda p: p.xlogy(p).sum(-1), convexity="convex")
     x = torch.randn(20, 4).double()
     torch.testing.assert_close(solution(x, 0.7), 0.7 * (x / 0.7).logsumexp(1), atol=1e-6, rtol=0)
 
@@ -128,7 +128,7 @@ def test_a_hamiltonian_that_is_flat_in_some_directions():
 def test_two_derivatives_in_everything(name, dim, convexity):
     """Against differences along a random direction in x, t, the neurons, and a shift that moves H's kinks."""
     initial, shift = random_net(dim, 4), (torch.randn(dim).double() / 9).requires_grad_()
-    solution = pde.solve(initial, lambda p: HAMILTONIANS[name][0](p - shift), convexity=convexity, tolerance=1e-9)
+    solution = pde.solve(initial, lambda p: HAMILTONIANS[name][0](p - shift), convexity=convexity, tolerance=1e-10)
     x, t = torch.randn(8, dim).double().requires_grad_(), (3 * torch.rand(8) + 1).double().requires_grad_()
     inputs = [x, t, initial.p, initial.gamma, shift]
     direction = [torch.randn_like(a) for a in inputs]
@@ -144,8 +144,8 @@ def test_two_derivatives_in_everything(name, dim, convexity):
         return [value.sum(), along(value), solution.momentum(x, t).sum(), solution.foot(x, t).sum()]
 
     derivatives = torch.stack([along(output) for output in outputs(0)])
-    ahead, behind = torch.stack(outputs(1e-3)), torch.stack(outputs(-2e-3))
-    torch.testing.assert_close(derivatives, (ahead - behind) / 2e-3, atol=5e-3, rtol=2e-3)
+    ahead, behind = torch.stack(outputs(1e-4)), torch.stack(outputs(-2e-4))
+    torch.testing.assert_close(derivatives, (ahead - behind) / 2e-4, atol=5e-3, rtol=2e-3)
 
 
 def test_a_third_derivative():

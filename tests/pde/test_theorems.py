@@ -10,8 +10,8 @@ from hjtorch import pde
 from hjtorch.nn import LogSumExpHJ, ViscousHJ
 from tests.pde.problems import huber, kinetic, march, net, one_norm, random_net, tensor
 
-GRID = torch.linspace(-6, 6, 1201, dtype=torch.float64)
-INSIDE = slice(400, 801)
+GRID = torch.linspace(-5, 5, 4001, dtype=torch.float64)
+INSIDE = slice(1200, 2801)
 
 
 def broken_line(p, theta):
@@ -136,7 +136,7 @@ def test_the_gradient_map_is_the_entropy_solution(shift):
 
         volumes = march(layer(GRID[:, None]), flux, GRID, 1.5).diff() / GRID.diff()
         error = (volumes - layer.momentum(middles, 1.5)[:, 0])[INSIDE].abs().mean()
-        assert error < 0.04 if solved else error > 0.05
+        assert error < 0.01 if solved else error > 0.02
 
 
 def viscous_residual(layer, x, t):
@@ -180,7 +180,7 @@ def test_multi_time_solutions_solve_every_equation(convexity):
 def test_flows_need_not_commute(dim):
     pair, kinds = [lambda p: 1 - p.abs().sum(-1), lambda p: p.abs().sum(-1) - 1], ["concave", "convex"]
     verdict = pde.commute(one_norm(dim), [lambda p: -kinetic(p), kinetic], convexity=kinds)
-    assert verdict.ok == (dim == 0) or verdict.proved
+    assert not verdict.ok and verdict.proved == (dim == 1)
     origin = torch.zeros(dim).double()
     assert pde.chain(one_norm(dim), pair, [1], convexity=kinds)(origin, 2).item() == pytest.approx(dim)
     assert not pde.commute(one_norm(dim), pair, convexity=kinds)
