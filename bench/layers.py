@@ -204,7 +204,7 @@ def main() -> None:
     parser.add_argument("--shape", type=int, nargs=3, action="append", metavar=("POINTS", "NEURONS", "N"))
     parser.add_argument("--peers", default="", help="a regular expression for the functions in peers.py")
     parser.add_argument(
-        "--jobs", type=int, default=1, help="processes that compile at once; one times at a time"
+        "--jobs", type=int, default=1, help="processes that compile at once; each times alone"
     )
     parser.add_argument("--budget", type=float, default=0.1, help="seconds for each timing")
     parser.add_argument("--seed", type=int, default=0)

@@ -1,7 +1,7 @@
 """Other ways to compute the layers, each in its best form.
 
-A peer takes x [B, n], p [m, n], gamma [m] and eps (None for max-plus), and returns calls by name. What it does
-before returning them is off the clock. A call returns the values [B], or only the winners as integers.
+A peer takes x [B, n], p [m, n], gamma [m] and eps (None for max-plus), and returns calls by name. What it
+does before returning them is off the clock. A call returns the values [B], or only the winners.
 """
 
 import math

@@ -65,7 +65,7 @@ def compile_sample(key: str, tile: list[int], section: str, capability: int) -> 
     launches = []
     with (
         trying(section, key, tile),
-        patch.object(plan, "card", lambda _, card=plan.Card(section, 132): card),
+        patch.object(plan, "card", return_value=plan.Card(section, 132)),
         patch.object(Schedule, "_interpret", lambda self, _: launches.extend(self.launches)),
     ):
         call = sample(key, "meta")

@@ -1,7 +1,7 @@
 """Time candidate tiles on this GPU, and write the fastest into the table that the package ships.
 
-Candidates compile in parallel. One that fails or changes the result is dropped, and one that spills ranks last.
-Without a GPU the sweep is a rehearsal in Triton's interpreter: give it TRITON_INTERPRET=1, --quick and --table.
+Candidates compile in parallel. One that fails or changes the result is dropped; one that spills ranks last.
+To rehearse without a GPU, set TRITON_INTERPRET=1 and pass --quick and another --table.
 """
 
 import argparse

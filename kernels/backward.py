@@ -116,7 +116,7 @@ def gradients(
 
     rest = tl.zeros((K.own,), K.real)
     block = tl.zeros((K.own, K.depth), K.real)
-    columns = ()
+    columns: tl.tuple = ()
     for _k in tl.static_range(len(own.columns)):
         columns = columns + (rest,)
     for head in range(first_head, first_head + (1 if flipped else weights.heads)):
@@ -144,7 +144,7 @@ def gradients(
                     rest -= tl.sum(w, K.axis)
                 elif with_rest:  # the entropy of the weights
                     rest += tl.sum(tl.where(z == -INF, 0, w * (mass - z)), K.axis) * 0.6931471805599453
-                summed = ()
+                summed: tl.tuple = ()
                 for k in tl.static_range(len(columns)):
                     summed = summed + (columns[k] + tl.sum(w * theirs(other.columns[k], K), K.axis),)
                 columns = summed

@@ -1,7 +1,7 @@
 """The maximum and the log-sum-exp over neurons.
 
 Beyond its products, a score costs one max. Its index costs one select more: a program keeps the tile in which
-each point peaked, and searches only that one, at the end. Log-sum-exp adds an exp2, which bounds it for n < 8.
+each point peaked, and searches only that one, at the end. Log-sum-exp adds an exp2 and its scaling.
 Of equal scores the lowest index wins, since only a strictly larger tile replaces the kept one.
 
 When there are too few points to fill the card, programs share the neurons and `merge` joins their parts.

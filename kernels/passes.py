@@ -47,7 +47,7 @@ def _screen(job: Problem, value: Buffer, index: Buffer) -> None:
     )
     job.split_planes(doubts)
     _scan(job, job.plan("screen", rough=True), value, index, doubts)
-    _scan(job, job.plan("argmax"), value, index, doubts)
+    _scan(job, job.plan("argmax", 64), value, index, doubts)  # narrow, to leave registers for the list
     rows, depth = row_tile(job.n)
     arguments = (job.points, job.neurons, index, value, job.heads)
     job.add(winners.rescore, job.groups * cdiv(job.size, rows), arguments, (job.n, job.times, rows, depth))
@@ -102,7 +102,7 @@ def max_plus_backward(job: Problem, needs: Sequence[bool]) -> None:
         job.points,
         job.neurons,
         *job.inputs[5:],
-        winners.Routes(*targets, copies, job.clouds),
+        winners.Routes._make((*targets, copies, job.clouds)),
         job.heads,
     )
     programs = job.clouds * cdiv(job.size, rows) * cdiv(job.n, depth)
@@ -120,7 +120,7 @@ def log_sum_exp_backward(job: Problem, needs: Sequence[bool], store: bool) -> No
     job.results = [
         job.new(job.real, shape) if need else None for shape, need in zip(shapes, needs, strict=True)
     ]
-    weights = backward.Weights(*job.inputs[5:], job.heads)
+    weights = backward.Weights._make((*job.inputs[5:], job.heads))
     for flipped, chosen in (False, (0, 1, 5)), (True, (2, 3, 4)):
         results = [job.results[i] for i in chosen]
         if not any(results):
@@ -137,7 +137,7 @@ def log_sum_exp_backward(job: Problem, needs: Sequence[bool], store: bool) -> No
             for result, length in zip(results, sizes, strict=True)
         ]
         summands = job.summands(flipped and bool(results[0]))
-        arguments = (job.points, job.neurons, *summands, weights, backward.Sums(*sheets, count, span))
+        arguments = (job.points, job.neurons, *summands, weights, backward.Sums._make((*sheets, count, span)))
         job.add_tiled(backward.gradients, programs * count, arguments, K, flipped, *map(bool, results))
         for result, sheet, length in zip(results, sheets, sizes, strict=True):
             if result and count > 1:

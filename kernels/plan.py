@@ -16,6 +16,7 @@ import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -24,7 +25,6 @@ from triton import cdiv, next_power_of_2
 TABLE = Path(__file__).with_name("tiles.json")
 
 FEW_POINTS = 32
-NARROW = 4
 # Multiply-adds from which a route repays the launches that it adds.
 PLANES_WORK = 2**30
 SCREEN_WORK = 2**33
@@ -68,7 +68,7 @@ class Plan:
 def card(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card("portable", 2)  # the interpreter
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     roomy = properties.major == 9 and properties.shared_memory_per_block_optin >= 227 * 1024
     return Card("hopper" if roomy else "portable", properties.multi_processor_count)
 
@@ -85,11 +85,8 @@ def family(dtype: torch.dtype, points: int, m: int, n: int) -> str:
     if points <= FEW_POINTS and m * n >= 2**16 and not (double and n <= 16):
         return "double" if double else "few"
     large = points * m * max(n, 16) >= PLANES_WORK and min(points, m) >= 128
-    if (
-        n <= NARROW
-        or (n <= 8 and dtype.itemsize == 2)
-        or (n <= 16 and (double or (dtype == torch.float32 and not large)))
-    ):
+    narrow = 16 if double else 8 if dtype != torch.float32 else 4 if large else 16
+    if n <= narrow:
         return "fma64" if double else "fma"
     if dtype == torch.float32:
         return "planes" if large else "tf32"
@@ -135,9 +132,12 @@ def plan(
     rough: bool,
 ) -> Plan:
     """The plan for a task. `most` caps the other tile; `rough` allows products at TF32 accuracy."""
-    key = entry(card, "stored" if stored and task != "gradient" else family, "screen" if rough else task, n)
-    own, other, depth, warps, stages = tiles()[card.table][key]
     method = {"fma": "fma", "fma64": "fma", "planes": "planes"}.get(family, "dot")
+    held = min(16, n + times) if method == "fma" else n  # coordinates that take up registers
+    key = entry(
+        card, "stored" if stored and task != "gradient" else family, "screen" if rough else task, held
+    )
+    own, other, depth, warps, stages = tiles()[card.table][key]
     terms = 3 if dtype == torch.float32 and not rough else 1
     depth = min(depth, max(16, next_power_of_2(n)))
     width = cdiv(n, 16) * 16 if method == "planes" else n

@@ -2,7 +2,7 @@
 
 A value v becomes high = half(v) and low = half(v - high), 22 bits in all, and a product is high * high +
 high * low + low * high. Float16 has little range, so powers of two first balance each column between x and p,
-then bring each row's largest entry near 2^14. An entry then loses at most 2^-22 of itself or 2^-39 of that one.
+then bring each row's largest entry near 2^14. An entry loses at most 2^-22 of itself or 2^-39 of that one.
 """
 
 import triton

@@ -39,7 +39,7 @@ class Problem(Schedule):
         self, device: torch.device, card: Card, clouds: int, operands: tuple, whole: int = 0
     ) -> None:
         super().__init__(device, len(operands))
-        self.operands = [a and Operand(*a) for a in operands]
+        self.operands: list[Any] = [a and Operand(*a) for a in operands]
         x, t, _, _, gamma = self.operands[:5]
         self.card, self.clouds, self.dtype = card, clouds, x.dtype
         self.real = torch.promote_types(x.dtype, torch.float32)
@@ -57,9 +57,9 @@ class Problem(Schedule):
         self.reach, self.stored = Buffer(torch.int32), False
 
     def _side(self, data: int, time: int, bias: int, size: int, per_cloud: int) -> Side:
-        buffers = [self.inputs[i] for i in (data, time, bias)]
+        buffers = self.inputs[data], self.inputs[time], self.inputs[bias]
         strides = [per_cloud if (a := self.operands[i]) and a.shape[0] > 1 else 0 for i in (data, time, bias)]
-        return Side(buffers[0], Buffer(torch.float32), Buffer(self.real), *buffers, *strides, size)
+        return Side._make((buffers[0], Buffer(torch.float32), Buffer(self.real), *buffers, *strides, size))
 
     def plan(self, task: str, walked: int = 256, rough: bool = False) -> Plan:
         """Tiles shrink to `walked`, the size of the other side."""

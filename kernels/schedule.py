@@ -38,7 +38,7 @@ class Buffer:
     Slot 0 is for pointers that the kernel will not follow. A dtype of None stands for a float.
     """
 
-    dtype: torch.dtype | None
+    dtype: Any
     slot: int = 0
     offset: int = 0
     aligned: bool = True
@@ -94,7 +94,7 @@ def _address(argument: Any) -> Any:
 
 
 class Schedule:
-    """Slots are numbered from 1: the inputs, then the results and the scratch memory as they are asked for."""
+    """Slots count from 1: the inputs, then the results and the scratch memory as they are asked for."""
 
     def __init__(self, device: torch.device, inputs: int) -> None:
         self.device = device

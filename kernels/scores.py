@@ -128,7 +128,8 @@ def fetch(
     if neurons and K.method != "fma":
         base, bias_base = base // K.grain * K.grain, bias_base // K.grain * K.grain  # tells the compiler
     scored = side.scored + base * K.pitch + offsets.to(tl.int64) * K.pitch
-    block, scale, bias, columns = live, live, live, ()
+    block, scale, bias = live, live, live  # placeholders, where a method has no use for them
+    columns: tl.tuple = ()
     if K.method == "fma":
         for k in tl.static_range(K.n):
             columns = columns + (read(scored + k, live, masked).to(K.real),)

@@ -70,7 +70,7 @@ def direct(x: Any, p: Any, gamma: Any, t: Any, theta: Any, eps: Any) -> Tensor |
         gamma = torch.add(gamma, theta, alpha=t)
     aligned = (x.data_ptr() | p.data_ptr() | gamma.data_ptr()) % 16 == 0
     job = _direct_schedule(device, dtype, shape, p.shape, neurons, aligned, eps is None, _tf32())
-    return job and job(x, None, p, None, gamma, eps)[0]
+    return None if job is None else job(x, None, p, None, gamma, eps)[0]
 
 
 @lru_cache(maxsize=1024)
