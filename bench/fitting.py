@@ -46,7 +46,7 @@ class Problem(NamedTuple):
 def problem(
     seed: int, kind: str, n: int, m: int, device: str, count: int = 20_000, noise: float = 0
 ) -> Problem:
-    """Random neurons, of which some rarely or never win, or tangent planes of a paraboloid; half have a time."""
+    """Random neurons, of which some rarely or never win, or tangent planes of a paraboloid; half have t."""
     rng = np.random.default_rng([seed, n, m])
     timed = int(rng.integers(2))
     draw = rng.standard_normal if "gaussian" in kind else lambda shape: rng.uniform(-1, 1, shape)

@@ -167,6 +167,7 @@ def fit(
         net = _stages.polish(search, net)
         eps = frame.unit * net.eps if eps in (None, "learn") else float(eps)
 
+        layer: Layer
         if enforce_assumptions:
             from hjtorch.fitting._assumptions import constrain, settle
 

@@ -32,9 +32,7 @@ def residuals(data: Samples, planes: Tensor, eps: float) -> Tensor:
     return -log_sum_exp(data.rows, *lift(planes), eps=eps) if eps else winners(data, planes)[0]
 
 
-def _evaluate(
-    data: Samples, planes: Tensor, eps: float, learn: bool, decay: float
-) -> tuple[Net, Callable[[], Tensor]]:
+def _evaluate(data: Samples, planes: Tensor, eps: float, learn: bool) -> tuple[Net, Callable[[], Tensor]]:
     """The net, and a function that gives the gradient of half its sum of squares."""
     with torch.enable_grad():
         step = planes.new_zeros(planes.numel() + 1, requires_grad=True)
@@ -48,7 +46,7 @@ def _evaluate(
         if data.gradients is not None:
             (slope,) = torch.autograd.grad(excess.sum(), rows, create_graph=True)
             errors = errors + (slope[:, :-1] @ data.slopes - data.gradients).square().sum(1)
-        total = data.weights @ errors + decay * planes[:, :-1].square().sum()
+        total = data.weights @ errors
     net = Net(planes.detach(), eps, total.item() / len(data), -excess.detach())
     return net, lambda: torch.autograd.grad(total, step)[0] / 2
 
@@ -97,7 +95,7 @@ class _Curvature:
         return matrix
 
     def _blocks(self, cell: Tensor) -> Tensor:
-        """The diagonal blocks, exact for each neuron's own cell and heaviest samples, isotropic for the rest."""
+        """The diagonal blocks: exact on each neuron's cell and heaviest samples, isotropic on the rest."""
         size, d = self.shape
         squares = self.w.square().mul_(self.weights[:, None])
         mass = squares.sum(0)
@@ -130,8 +128,11 @@ class _Curvature:
             back = self._through_softmax(slope @ self.momenta.T)
             planes = (back + w * value[:, None]).T @ self.z + w.T @ slope @ self.slopes.T
             heat = value @ self.entropy + (back * self.cooling).sum()
-        result = torch.cat([planes.flatten(), heat[None]]).double()
-        return result if self.tangent is None else self._along(result, self.tangent.mT)
+        return self.pull_back(torch.cat([planes.flatten(), heat[None]]).double())
+
+    def pull_back(self, gradient: Tensor) -> Tensor:
+        """A gradient in the free planes, as one in the steps that keep a viscous net viscous."""
+        return gradient if self.tangent is None else self._along(gradient, self.tangent.mT)
 
     def _through_softmax(self, scores: Tensor) -> Tensor:
         return self.w * (scores - (self.w * scores).sum(1, keepdim=True)) / self.eps
@@ -183,29 +184,34 @@ def descend(
 ) -> Net:
     """Descend until three steps together gain less than the fraction `tolerance` of the loss.
 
-    `decay` times the squares of the slopes is added to the sum of squares.
+    The squares of the slopes join the sum of squares, with the factor `decay` plus that of a Gaussian prior
+    as wide as a typical neuron's slope. The prior stops a rarely active neuron from fitting noise with slopes
+    that explode off the samples. Its weight is the loss, so it vanishes on exact data.
     """
-    net, gradient = _evaluate(data, planes, eps, learn, decay)
+    net, gradient = _evaluate(data, planes, eps, learn)
     unknowns = planes.numel()
     dense = unknowns <= 100
-    damping, losses = 1.0, [math.inf] * 3
-    for _ in range(steps):
-        if net.loss < 1e-2 * data.floor or net.loss > (1 - tolerance) * losses[-3]:
-            break
-        losses.append(net.loss)
+    damping, gains = 1.0, [math.inf] * 3
+    while net.steps < steps and net.loss > 1e-2 * data.floor and sum(gains[-3:]) > tolerance:
+        slopes = torch.nn.functional.pad(net.planes[:, :-1], (0, 1))
+        typical = float(slopes.square().sum(1).median()) / max(1, data.rank - 1)
+        penalty, total = decay + net.loss / max(typical, 0.25), net.loss * len(data)
         curvature, pull = _Curvature(data, net, learn, dense), -gradient()
+        shrinkage = torch.nn.functional.pad(slopes.flatten(), (0, 1))
+        pull -= penalty * curvature.pull_back(shrinkage)
         for _ in range(8):
-            ridge = damping * net.loss + decay + 1e-15 * len(data)
+            ridge = damping * net.loss + penalty + 1e-15 * len(data)
             step, promise, iterations = _solve(curvature, pull, ridge)
-            if promise <= tolerance / 10 * len(data) * net.loss and damping <= 1:
+            if promise <= tolerance / 10 * total and damping <= 1:
                 return net
             eps = net.eps * math.exp(min(max(float(step[-1]), -1.5), 1.5))
-            planes = net.planes + step[:-1].view_as(planes)
-            trial, trial_gradient = _evaluate(data, planes, eps, learn, decay)
-            gain = (net.loss - trial.loss) * len(data)
-            if gain > 0:
+            trial, trial_gradient = _evaluate(data, net.planes + step[:-1].view_as(planes), eps, learn)
+            growth = float((trial.planes[:, :-1].square() - slopes[:, :-1].square()).sum())
+            gain = total - trial.loss * len(data) - penalty * growth
+            if gain > 0 and promise > 0:
                 damping *= max(0.2, 1 - (2 * min(gain / promise, 1) - 1) ** 3)
                 net, gradient = trial._replace(steps=net.steps + 1), trial_gradient
+                gains.append(gain / total)
                 break
             damping = max(4 * damping, 0.3 * promise / max(float(step @ step), 1e-300) / net.loss)
         else:

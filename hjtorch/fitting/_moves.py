@@ -82,6 +82,31 @@ def add_tangents(data: Samples, net: Net, count: int, random: torch.Generator) -
     return torch.cat([net.planes, planes])
 
 
+def add_faint(data: Samples, net: Net, random: torch.Generator) -> Tensor:
+    """The planes of a smooth net, and one more that need win nowhere, which no split would give.
+
+    A faint neuron adds eps * exp((score - prediction) / eps). Of some tilts of the winners at the largest
+    residuals, the one is taken whose addition is most like the residual.
+    """
+    tries = 128
+    worst = (data.weights.sqrt() * net.residual).topk(min(8, len(data))).indices.repeat(tries)[:tries]
+    anchors, cell = data.z[worst], winners(data[worst], net.planes)[1]
+    # Differences of samples stay within the span of the data.
+    others = data.z[(_randn(random, anchors, tries).abs() * 1e6).long() % len(data)]
+    tilts = torch.nn.functional.normalize(anchors - others) * (1.5 + _randn(random, anchors, tries, 1)).exp()
+    planes = net.planes[cell] + net.eps * tilts
+
+    chosen = net.residual.abs().topk(min(4096, len(data))).indices
+    part, residual = data[chosen], net.residual[chosen]
+    logs = (part.z @ planes.T - (part.values - residual)[:, None]) / net.eps
+    peak = logs.amax(0)
+    shapes = (logs - peak).clamp_(min=-30).exp_()
+    overlap = (part.weights * residual @ shapes).clamp(min=1e-300)
+    heights = overlap / (part.weights @ shapes.square())
+    planes[:, -1] += net.eps * ((heights / net.eps).clamp(max=1).log() - peak)
+    return torch.cat([net.planes, planes[(heights * overlap).argmax()][None]])
+
+
 def thin(data: Samples, planes: Tensor) -> Tensor:
     """A mask of the neurons that win hardly more samples than any plane could interpolate."""
     return winners(data, planes)[1].bincount(minlength=len(planes)) <= data.rank + 1

@@ -135,10 +135,10 @@ def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple
     level = weights @ values / count
     slope = to_z @ ((weights * (values - level)) @ centred @ to_z) / count
     curved = values - level - centred @ slope
-    floor = inputs.rounding[-1] ** 2 * (weights @ values.square()) / count
-    floor += (blur * slope * spread).square().sum()
-    unit = math.sqrt(max(weights @ curved.square() / count, floor)) or 1.0
-    floor = 4 * (float(floor) / unit**2 + float(blur.square().sum())) + 1e-18
+    rounding = inputs.rounding[-1] ** 2 * (weights @ values.square()) / count
+    rounding += (blur * slope * spread).square().sum()
+    unit = math.sqrt(max(weights @ curved.square() / count, rounding)) or 1.0
+    floor = 4 * (float(rounding) / unit**2 + float(blur.square().sum())) + 1e-18
 
     one = values.new_ones(1)
     basis = torch.block_diag(whiten.T, one)

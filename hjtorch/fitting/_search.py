@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.fitting import _log_sum_exp, _max_plus
-from hjtorch.fitting._moves import add_tangents, regroup, shrink, split, thin
+from hjtorch.fitting._moves import add_faint, add_tangents, regroup, shrink, split, thin
 from hjtorch.fitting._samples import Net, Samples
 
 _LOSS = attrgetter("loss")
@@ -117,7 +117,10 @@ class Search:
             if crowded and not net.eps and failures % 2 == 0 and net.loss > 1e-3:
                 planes = split(self.data, net, max(2, net.size // 4), self.random)
                 trial = self.contract(self.anneal(planes, net.loss), limit)
-            elif crowded and net.eps and failures == 1:
+            elif net.eps and failures % 2 == 1:
+                trial = self.descend(add_faint(self.data, net, self.random), net.eps, 30, 2e-3)
+                trial = self.contract(trial, limit) if trial.size > limit else trial
+            elif crowded and net.eps and failures == 2:
                 trial = self.relax(net)
             else:
                 trial = self._exchange(net, count, limit)

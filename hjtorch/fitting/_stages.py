@@ -70,7 +70,7 @@ def solve(
         if search.exact(net):
             return search, net
         # Unless the new samples show something that the few did not, the search is all but over.
-        net = search.improve(net, limit, patience if search.gain(net, before) < -0.3 else 1)
+        net = search.improve(net, limit, patience if search.gain(net, before) > 0.3 else 1)
     else:
         search, net = _explore(
             search, search.descend(planes, smooth, 5 if start else 1, 1e-2), limit, eps, patience

@@ -66,6 +66,21 @@ def test_log_sum_exp(n, m, eps, device):
     assert truth.error(result.layer, timed=True) < 1e-7 and result.unidentified == ()
 
 
+def test_a_smooth_neuron_that_wins_nowhere_is_found():
+    truth, x = paraboloid(3, 4, 0.2), randn(1500, 3)
+    truth.p[0] *= 3
+    truth.gamma[0] += (truth.scores(x)[:, 0] - truth.scores(x)[:, 1:].amax(1)).max() + 1.0
+    assert fit(x, truth(x), 4, eps=0.2).rms_error < 1e-8
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_heavy_tailed_noise_does_not_make_a_smooth_fit_explode(seed):
+    torch.manual_seed(seed)
+    truth, x = paraboloid(6, 3, 0.3), randn(400, 6)
+    noise = 0.05 * torch.distributions.StudentT(3.0).sample((400,))
+    assert truth.error(fit(x, truth(x) + noise, 8, eps="learn").layer) < 0.15
+
+
 def test_a_learned_eps_vanishes_on_max_plus_data():
     truth, x = paraboloid(2, 4), randn(1000, 2)
     assert truth.error(fit(x, truth(x), 4, eps="learn").layer) < 1e-8
@@ -82,12 +97,19 @@ def test_viscous(eps, snapshot, device):
     assert type(layer) is nn.ViscousHJ and truth.error(layer, timed=True) < 1e-7
 
 
-def test_a_noisy_viscous_fit_is_stationary():
+def test_a_viscous_fit_to_other_data_is_a_minimum():
     truth, x, t = paraboloid(2, 3, 0.3), randn(1000, 2), rand(1000)
     values = truth(x, t) + 0.02 * randn(1000)
     layer = fit(x, values, 3, t=t, eps=0.3, viscous=True).layer
-    (layer(x, t) - values).square().mean().backward()
-    assert max(weight.grad.abs().max() for weight in layer.parameters()) < 1e-4
+    optimizer = torch.optim.LBFGS(layer.parameters(), max_iter=50, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (layer(x, t) - values).square().mean()
+        loss.backward()
+        return loss
+
+    assert optimizer.step(closure) < 1.002 * closure()
 
 
 def test_several_times():
