@@ -21,9 +21,10 @@ from hjtorch.optim import HessianFree
 
 MAX_STEPS = 100
 MAX_CG = 1000
-SAMPLE = 6000  # rows behind the preconditioner, and behind the Hessian until the gradient is small
+MAX_PIXELS = 128 * 128  # AᵀA then takes 1 GiB
+SAMPLE = 10000  # rows behind the preconditioner, and behind the Hessian until the gradient is small
 SMALL_GRADIENT = 1e-2  # relative to the first
-SHIFT = 0.3  # δ, relative to the mean eigenvalue of AᵀA; it covers pixels that a sample never lights
+SHIFT = 0.05  # δ, relative to the mean eigenvalue of AᵀA; it covers pixels that a sample never lights
 
 
 class Point(NamedTuple):
@@ -78,6 +79,10 @@ class LeastSquares:
 
     def factorise(self) -> None:
         """Prepare the preconditioner AᵀA + α LᵀL + δI, which is the shifted Hessian at X = 0."""
+        if (count := self.a.shape[1]) > MAX_PIXELS:
+            raise ValueError(
+                f"the preconditioner takes up to {MAX_PIXELS} pixels; got {count}. Add --plain-cg."
+            )
         sample = self.a[: len(self.a) // self.thinning]
         gram = self.processes.sum(sample.T @ sample).mul_(self.thinning)
         self.shift = SHIFT * max(1.0, gram.diagonal().mean().item())
@@ -106,7 +111,12 @@ def train_least_squares(
     problem = LeastSquares(data.train, len(weight), settings, processes)
     preconditioner = None if settings.plain_cg else problem.precondition
     optimizer = HessianFree(
-        [weight], damping=0, max_cg=MAX_CG, preconditioner=preconditioner, process_group=processes.group
+        [weight],
+        damping=0,
+        convexify=False,
+        max_cg=MAX_CG,
+        preconditioner=preconditioner,
+        process_group=processes.group,
     )
     progress = checkpoint.resume(model, optimizer)
     progress = progress or {"train_seconds": 0.0, "gradient_norms": [], "cg_iterations": [], "history": []}

@@ -116,6 +116,13 @@ class StableClassifier(nn.Module):
         return copy.deepcopy(self, {id(self.net): self.net.refined()})
 
 
+class _Conv(nn.Conv2d):
+    def reset_parameters(self) -> None:
+        """He's variance. With torch's default, a sixth of it, the first scores hardly depend on the image."""
+        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+        nn.init.zeros_(self.get_parameter("bias"))
+
+
 def _vector_ends(
     shape: tuple[int, ...], width: int, like: dict[str, Any]
 ) -> tuple[nn.Module, nn.Module, int]:
@@ -126,9 +133,9 @@ def _image_ends(shape: tuple[int, ...], width: int, like: dict[str, Any]) -> tup
     channels, *sides = shape
     stem = math.ceil(width / 2)
     opening = OrderedDict(
-        stem=nn.Conv2d(channels, stem, 5, stride=2, padding=2, **like),
+        stem=_Conv(channels, stem, 5, stride=2, padding=2, **like),
         stem_relu=nn.ReLU(inplace=True),
-        conv=nn.Conv2d(stem, width, 3, padding=1, **like),
+        conv=_Conv(stem, width, 3, padding=1, **like),
         pool=nn.MaxPool2d(2, ceil_mode=True),
         relu=nn.ReLU(),
     )
@@ -137,7 +144,7 @@ def _image_ends(shape: tuple[int, ...], width: int, like: dict[str, Any]) -> tup
     padding = tuple(0 if side > 5 else 1 if side > 1 else 2 for side in (rows, columns))
     rows, columns = rows - 2 + 2 * padding[0], columns - 2 + 2 * padding[1]
     closing = OrderedDict(
-        conv=nn.Conv2d(width, 2 * width, 3, padding=(padding[0], padding[1]), **like),
+        conv=_Conv(width, 2 * width, 3, padding=(padding[0], padding[1]), **like),
         pool=nn.MaxPool2d((rows - rows // 2, columns - columns // 2), (rows // 2, columns // 2)),
         relu=nn.ReLU(),
         flatten=nn.Flatten(),

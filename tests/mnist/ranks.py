@@ -33,6 +33,7 @@ def gradients(wrap=lambda model: model, share=slice(None)):
 
 if __name__ == "__main__":
     folder, output = map(Path, sys.argv[1:])
+    torch.set_default_dtype(torch.float64)  # Training amplifies float32's rounding within a few steps.
     with join("cpu") as processes:
         results = {"gradients": gradients(DistributedDataParallel, processes.share)}
         for name, settings in RUNS.items():

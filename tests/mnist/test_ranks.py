@@ -26,6 +26,13 @@ def output(folder, tmp_path_factory):
     return path
 
 
+@pytest.fixture(autouse=True)
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 def test_distributed_data_parallel_averages_the_gradients(output):
     torch.testing.assert_close(torch.load(output / "rank1.pt")["gradients"], gradients())
 
@@ -36,5 +43,5 @@ def test_two_ranks_train_as_one_process_does(output, folder, name):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, load_model(output / f"{name}.pt").state_dict(), rtol=0, atol=0)
     alone = train(load(folder), RUNS[name])
-    torch.testing.assert_close(first, alone.model.state_dict(), rtol=0, atol=1e-3)
+    torch.testing.assert_close(first, alone.model.state_dict(), rtol=0, atol=1e-8)
     assert (report["processes"], report["test_accuracy"]) == (2, alone.report["test_accuracy"])

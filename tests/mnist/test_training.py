@@ -7,7 +7,7 @@ import pytest
 import torch
 from scipy.optimize import least_squares
 
-from hjtorch.mnist import Processes, Settings, _least_squares, load, load_model, train
+from hjtorch.mnist import Data, Processes, Settings, Split, _least_squares, load, load_model, train
 from hjtorch.mnist._batches import Batches
 from tests.mnist.samples import SMALL
 
@@ -100,6 +100,13 @@ def test_least_squares_reports_each_newton_step(command, tmp_path, device):
     assert norms[-1] <= 0.01 * norms[0] < norms[-2]
     assert report["test_accuracy"] == report["train_accuracy"] == 1
     assert "<svg" in (tmp_path / "curves.svg").read_text()
+
+
+def test_large_images_need_plain_cg():
+    split = Split(torch.randint(256, (2, 1, 130, 130), dtype=torch.uint8), torch.arange(2))
+    with pytest.raises(ValueError, match="--plain-cg"):
+        train(Data(split, split), Settings("least-squares"))
+    assert train(Data(split, split), Settings("least-squares", plain_cg=True)).report["test_accuracy"] == 1
 
 
 @pytest.mark.filterwarnings("ignore:HessianFree")
