@@ -32,7 +32,7 @@ class Habits:
 
     plain: set[object] = field(default_factory=set)  # the code of closures that do not call backward()
     generators: set[torch.Generator] = field(default_factory=set)
-    modes: dict[tuple[str, object], bool] = field(default_factory=dict)  # does this mode suit this closure?
+    modes: dict[object, bool] = field(default_factory=dict)  # does this mode suit this closure?
 
 
 class _Watch(TorchFunctionMode):

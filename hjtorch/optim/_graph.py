@@ -38,6 +38,12 @@ def has_custom_backward(loss: Tensor) -> bool:
     return any(isinstance(node, BackwardCFunction) for node, _ in _walk(loss, lambda edge: True))
 
 
+def suits_reverse_products(loss: Tensor) -> bool:
+    """False where a second backward pass is dear: for a convolution it computes three terms and uses one."""
+    nodes = (node for node, _ in _walk(loss, lambda edge: True))
+    return not any(isinstance(node, BackwardCFunction) or "Convolution" in node.name() for node in nodes)
+
+
 def _inputs_of_convex_losses(loss: Tensor) -> list[Edge]:
     """The arguments of the squares, cross-entropies and the like that the loss is made of."""
 

@@ -56,7 +56,8 @@ class HessianFree(torch.optim.Optimizer):
         damping: full batch. λ starts at damping · ‖g‖; 0 keeps it at 0.
         max_cg: full batch. The most CG iterations in a step.
         momentum: stochastic. The decay of the gradient's running average.
-        trust: stochastic. The bound on δᵀG δ.
+        trust: stochastic. The bound on δᵀG δ, for a loss of order 1. By default 0.01, or 0.1 without
+            `average`, where a schedule is expected to shrink the steps.
         curvature_every: stochastic. Measure the curvature every this many steps; with 0 it is never
             measured, and `lr` is the step size itself.
         average: stochastic. Between steps the parameters hold a running average of the iterates, which
@@ -87,7 +88,7 @@ class HessianFree(torch.optim.Optimizer):
         damping: float = 0.1,
         max_cg: int = 250,
         momentum: float = 0.9,
-        trust: float = 0.1,
+        trust: float | None = None,
         curvature_every: int = 1,
         average: bool = True,
     ) -> None:
@@ -104,7 +105,7 @@ class HessianFree(torch.optim.Optimizer):
             "convexify": convexify,
             "damping": damping,
             "max_cg": max_cg,
-            "trust": trust,
+            "trust": (0.01 if average else 0.1) if trust is None else trust,
             "curvature_every": curvature_every,
             "average": average,
         }

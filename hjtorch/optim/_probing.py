@@ -28,6 +28,16 @@ def probe(product: Operator, space: Space, states: list[State], seed: int) -> li
     return [_update(state, y.unflatten(1, matrix_shape(shape))) for state, y, shape in parts]
 
 
+def _spectrum(covariance: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvectors of `covariance`, and the rows' sum of squares along each."""
+    values, basis = torch.linalg.eigh(covariance.double())  # float32 can fail on the zero rows of dead units
+    basis = basis.to(rows.dtype)
+    squares = (basis.T @ rows).square().sum(1)
+    # Rounding decides the basis of the null space, so all of it gets one value.
+    null = values <= values[-1] * max(1e-9, 100 * torch.finfo(rows.dtype).eps)
+    return basis, torch.where(null, (squares * null).sum() / null.sum().clamp_min(1), squares)
+
+
 def _update(state: State, images: Tensor) -> State:
     """Eigenvectors come from earlier probes and eigenvalues from these.
 
@@ -36,14 +46,14 @@ def _update(state: State, images: Tensor) -> State:
     new, spectra = dict(state), []
     for side, rows in (("left", images.transpose(0, 1)), ("right", images.permute(2, 0, 1))):
         rows, key = rows.flatten(1), f"{side}_covariance"
-        if min(images.shape[1:]) > 1 and len(rows) <= MAX_SIDE:
-            new[key] = rows @ rows.T
-            if key in state:
-                new[key] += DECAY * state[key]
-                # In float64, where LAPACK converges on the zero rows of dead units.
-                new[side] = torch.linalg.eigh(state[key].double()).eigenvectors.to(rows.dtype)
-                rows = new[side].T @ rows
-        spectra.append(torch.linalg.vector_norm(rows, dim=1) / PROBES**0.5)
+        full = min(images.shape[1:]) > 1 and len(rows) <= MAX_SIDE
+        if full:
+            new[key] = rows @ rows.T + DECAY * state.get(key, 0)
+        if full and key in state:
+            new[side], spectrum = _spectrum(state[key], rows)
+        else:
+            spectrum = rows.square().sum(1)
+        spectra.append((spectrum / PROBES).sqrt())
     scale = torch.linalg.vector_norm(spectra[0]).clamp_min(torch.finfo(images.dtype).tiny)
     eigenvalues = torch.outer(spectra[0] / scale, spectra[1])
     new["eigenvalues"] = eigenvalues.add_(eigenvalues.mean(), alpha=FLOOR)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hjtorch.optim._closure import Closure, Evaluation, Evaluator, Habits, kind
 from hjtorch.optim._curvature import Linearisation, forward_quadratic, inner, pull_back
-from hjtorch.optim._graph import cut, has_custom_backward
+from hjtorch.optim._graph import cut, has_custom_backward, suits_reverse_products
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._space import Space
 
@@ -54,6 +54,9 @@ class Problem:
             evaluation = self.evaluate(self.closure)
             self.loss = evaluation.loss.detach()
             self.given_outputs = bool(evaluation.outputs)
+            undecided = self.one_closure and need == "quadratic" and self._key("forward") not in self.modes
+            if undecided and evaluation.loss.requires_grad and suits_reverse_products(evaluation.loss):
+                self.modes[self._key("forward")] = False  # reusing this graph is cheaper
             if self.one_closure and need and (need == "products" or not self._suits("forward")):
                 gradients = self._linearise(evaluation).gradients
             else:
@@ -124,8 +127,8 @@ class Problem:
         self.products += 1
         return self.ranks.mean(compute, 1).reshape(())
 
-    def _key(self, mode: str) -> tuple[str, object]:
-        return mode, kind(self.curvature_closure)
+    def _key(self, mode: str) -> tuple[str, bool, object]:
+        return mode, self.one_closure, kind(self.curvature_closure)
 
     def _suits(self, mode: str) -> bool:
         if self.differences or (mode == "forward" and not self.given_outputs):

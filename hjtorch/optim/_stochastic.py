@@ -18,7 +18,8 @@ from hjtorch.optim._report import StepReport
 from hjtorch.optim._space import State
 
 CURVATURE_DECAY = 0.9
-UNIT_LOSS = 3.0  # a first loss above this, such as a sum over the batch, scales the trust region
+USUAL_LOSS = 0.3, 3.0
+MAX_SHRINK = 0.05  # of the weights in a step: α is large on a flat start, where decay would erase them
 WINDOW = 0.1  # the averaged iterate looks back over about this fraction of the steps so far
 
 
@@ -55,11 +56,11 @@ class StochasticStep:
             return replace(report, status="converged")
 
         self.shared["step"] = step
-        self.shared.setdefault("loss_scale", max(1.0, abs(report.loss) / UNIT_LOSS))
-        size = self._step_size(*numbers[2:]) if every else 1.0
-        if any(decays := space.option("weight_decay")):
-            direction = direction + space.spread(decays) * weights
+        size = self._step_size(abs(report.loss), *numbers[2:]) if every else 1.0
         rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
+        if any(decays := space.option("weight_decay")):
+            shrinks = (min(rate * decay, MAX_SHRINK) for rate, decay in zip(rates, decays, strict=True))
+            weights = weights * space.spread([1 - shrink for shrink in shrinks])
         weights = weights - space.spread(rates) * direction
         self._write("momentum", momentum)
         if self.settings["average"]:
@@ -86,14 +87,23 @@ class StochasticStep:
         parts = zip(self.states, space.views(momentum), used, strict=True)
         return space.join([_soap.apply(state, m) if u else None for state, m, u in parts])
 
-    def _step_size(self, slope: float, quadratic: float | None = None) -> float:
-        """α, from mᵀd and, where it was measured, dᵀG d."""
-        shared = self.shared
+    def _loss_scale(self, loss: float) -> float:
+        """1 for a loss of the usual size. Beyond that, as for a sum over the batch, trust scales with it."""
+        first = self.shared.setdefault("first_loss", loss)
+        largest = self.shared["largest_loss"] = max(self.shared.get("largest_loss", 0.0), loss)
+        return max(1, first / USUAL_LOSS[1]) * (min(1, largest / USUAL_LOSS[0]) or 1)
+
+    def _step_size(self, loss: float, slope: float, quadratic: float | None = None) -> float:
+        """α, from |loss|, mᵀd and, where it was measured, dᵀG d."""
+        shared, scale = self.shared, self._loss_scale(loss)
         if quadratic is not None:
             count = shared["curvature_samples"] = shared.get("curvature_samples", 0) + 1
             weight = max(1 - CURVATURE_DECAY, 1 / count)
-            shared["curvature"] = (1 - weight) * shared.get("curvature", 0.0) + weight * abs(
-                quadratic
-            ) / slope
-        curvature = max(shared["curvature"], 1e-12)
-        return min(1 / curvature, math.sqrt(self.settings["trust"] * shared["loss_scale"] / (curvature * slope)))
+            sample = abs(quadratic) / slope
+            shared["curvature"] = (1 - weight) * shared.get("curvature", 0.0) + weight * sample
+        curvature, level = shared["curvature"], max(loss, 0.03 * scale)
+        if slope > 20 * level * curvature:
+            # The model foresees a fall of ten times the loss, so it is nearly flat, as for L1 and hinge
+            # losses. Aim at a small part of the loss instead (Polyak's step).
+            return 0.05 * level / slope
+        return min(1 / curvature, math.sqrt(self.settings["trust"] * scale / curvature / slope))

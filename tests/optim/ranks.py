@@ -48,7 +48,7 @@ def trouble(stochastic, fault, rank):
         return closure_for(model, x * (torch.nan if rank and fault == "nan" else 1), y)()
 
     try:
-        optimizer.step(closure)
+        optimizer.step(closure, lambda: closure())
         told = optimizer.last_step.status
     except (KeyError, RuntimeError) as error:
         told = str(error)

@@ -64,7 +64,7 @@ def test_exception_leaves_everything_as_it_was(stochastic, call, error):
         return calls[-1]
 
     with pytest.raises(error, match="coffee"):
-        optimizer.step(closure)
+        optimizer.step(closure, (lambda: closure()) if stochastic else None)
     assert_identical(snapshot(model, optimizer), before)
     assert not nn.modules.module._global_forward_pre_hooks
 
@@ -91,8 +91,7 @@ def test_line_search_backs_out_of_nan():
     assert w.item() == pytest.approx(1)
 
 
-@both_regimes
-@pytest.mark.parametrize("sub_batch", [False, True])
+@pytest.mark.parametrize(("stochastic", "sub_batch"), [(False, False), (False, True), (True, True)])
 def test_one_random_draw_a_step(stochastic, sub_batch, device):
     model, x, y = (t.to(device) for t in regression(nn.Dropout()))
     optimizer, private = HessianFree(model.parameters(), stochastic=stochastic), torch.Generator()

@@ -14,9 +14,9 @@ from hjtorch.optim._space import Space
 from tests.optim.problems import both_curvatures, closure_for, flat, regression
 
 
-def problem_for(params, closure, need, find=False, differences=False):
+def problem_for(params, closure, need, find=False, differences=False, separate=False):
     space = Space([{"params": list(params), "lr": 1}])
-    problem = Problem(closure, None, space, Ranks(None, space), Habits())
+    problem = Problem(closure, (lambda: closure()) if separate else None, space, Ranks(None, space), Habits())
     problem.find_outputs, problem.differences = find, differences
     with torch.no_grad():
         return problem, problem.start(need)[1]
@@ -46,10 +46,13 @@ def check(params, closure, matrix, tolerance=1e-10, **options):
     before, v = flat(params), torch.randn(len(matrix), dtype=torch.float64)
     with torch.no_grad():
         product = problem_for(params, closure, "products", **options)[0].product(v)
-        quadratic = problem_for(params, closure, "quadratic", **options)[0].quadratic(v)
+        problems = [
+            problem_for(params, closure, "quadratic", separate=s, **options)[0] for s in (False, True)
+        ]
+        quadratics = [problem.quadratic(v) for problem in problems]  # reverse mode, then forward
     scale = tolerance * (matrix @ v).abs().max().item()
     torch.testing.assert_close(product, matrix @ v, rtol=0, atol=scale)
-    torch.testing.assert_close(quadratic, v @ matrix @ v, rtol=0, atol=scale * len(v))
+    torch.testing.assert_close(quadratics, [v @ matrix @ v] * 2, rtol=0, atol=scale * len(v))
     assert torch.equal(flat(params), before)
 
 

@@ -73,9 +73,9 @@ def test_trains(name, stochastic, gauss_newton, device):
     closure = closure_for(
         model, x.to(device), torch.arange(16, device=device) % 2, gauss_newton, F.cross_entropy
     )
-    losses = train(
-        HessianFree(model.parameters(), stochastic=stochastic, max_cg=10), closure, 15 if stochastic else 6
-    )
+    optimizer = HessianFree(model.parameters(), stochastic=stochastic, max_cg=10, trust=0.1)
+    losses = train(optimizer, closure, 8 if stochastic else 3)
+    losses += train(optimizer, closure, 8 if stochastic else 3, lambda: closure())
     assert losses[-1] < losses[0] / 2
 
 
