@@ -1,7 +1,7 @@
 """Recovering max-plus nets from samples: `hjtorch.fit` beside Adam, least-squares partition and gpfit.
 
-Errors are relative RMS errors on fresh points. A problem is "determined" if every neuron that wins a fresh
-point wins more samples than it has unknowns; the others may be out of reach of any method.
+Errors are relative RMS errors on fresh points. A problem is "determined" if every neuron that wins a sample
+or a fresh point wins more samples than it has unknowns. In the others, many nets match the samples exactly.
 """
 
 import argparse
@@ -40,13 +40,17 @@ class Problem(NamedTuple):
     @property
     def determined(self) -> bool:
         wins = (self.z @ self.planes.T).argmax(1).bincount(minlength=len(self.planes))
-        return bool(wins[(self.fresh @ self.planes.T).argmax(1)].min() > self.z.shape[1])
+        needed = (torch.cat([self.z, self.fresh]) @ self.planes.T).argmax(1)
+        return bool(wins[needed].min() > self.z.shape[1])
 
 
 def problem(
     seed: int, kind: str, n: int, m: int, device: str, count: int = 20_000, noise: float = 0
 ) -> Problem:
-    """Random neurons, of which some rarely or never win, or tangent planes of a paraboloid; half have t."""
+    """Random neurons, of which some rarely or never win, or tangent planes of a paraboloid; half have t.
+
+    Planes that touch the paraboloid on a sphere win about equally often.
+    """
     rng = np.random.default_rng([seed, n, m])
     timed = int(rng.integers(2))
     draw = rng.standard_normal if "gaussian" in kind else lambda shape: rng.uniform(-1, 1, shape)
@@ -57,6 +61,8 @@ def problem(
         planes = rng.standard_normal((m, n + timed + 1))
     else:
         p = draw((m, n))
+        if "sphere" in kind:
+            p /= np.linalg.norm(p, axis=1, keepdims=True)
         planes = np.hstack([p, 0.3 * rng.standard_normal((m, timed)), -(p**2).sum(1, keepdims=True) / 2])
     values = (z[:count] @ planes.T).max(1)
     values += noise * values.std() * rng.standard_normal(count)
@@ -65,9 +71,9 @@ def problem(
 
 
 def suite(args: argparse.Namespace, every: int = 1, noise: float = 0) -> Iterator[Problem]:
-    shapes = list(itertools.product((1, 2, 4, 8, 16, 32), (4, 8, 16, 32), (0, 1)))
-    for i, (n, m, _) in list(enumerate(shapes))[:: 13 if args.quick else every]:
-        yield problem(args.seed + i, KINDS[(i + i // 8) % 4], n, m, args.device, noise=noise)
+    shapes = list(itertools.product((1, 2, 4, 8, 16, 32), (4, 8, 16, 32), range(3)))
+    for i, (n, m, _) in list(enumerate(shapes))[:: 19 if args.quick else every]:
+        yield problem(args.seed + i, KINDS[(i + i // 12) % 4], n, m, args.device, noise=noise)
 
 
 def ours(case: Problem) -> Tensor:
@@ -170,7 +176,8 @@ def recovery(table: Table, args: argparse.Namespace) -> None:
 
 
 def large(table: Table, args: argparse.Namespace) -> None:
-    shapes = itertools.product((2,) if args.quick else (1, 2, 4, 8, 16, 32), KINDS[:2])
+    shapes = [(n, KINDS[1]) for n in (1, 2, 4, 8, 16)] + [(n, "gaussian-sphere") for n in (8, 16, 32)]
+    shapes = shapes[:1] if args.quick else shapes + [(n, KINDS[0]) for n in (2, 8, 32)]
     recover(table, (problem(args.seed, kind, n, 128, args.device) for n, kind in shapes))
 
 
@@ -179,7 +186,7 @@ def peers(table: Table, args: argparse.Namespace) -> None:
     for method in methods:
         next(method(problem(0, KINDS[1], 1, 2, args.device, 100)))
     ratios = []
-    for case in (case for case in suite(args, every=3) if case.determined):
+    for case in (case for case in suite(args, every=4) if case.determined):
         results = {"hjtorch": timed(case)} | {
             peer.__name__: restart(peer, case, args.cap) for peer in methods
         }
@@ -196,7 +203,7 @@ def peers(table: Table, args: argparse.Namespace) -> None:
 
 def noise(table: Table, args: argparse.Namespace) -> None:
     """Beside the least-squares partition started from the true weights, at its lowest training loss."""
-    for case in itertools.chain(suite(args, every=5, noise=0.01), suite(args, every=5, noise=0.1)):
+    for case in itertools.chain(suite(args, every=7, noise=0.01), suite(args, every=7, noise=0.1)):
         error, seconds = timed(case)
         z, values = case.z.cpu().numpy(), case.values.cpu().numpy()
         path = alternate(z, values, (case.z @ case.planes.T).argmax(1).cpu().numpy())

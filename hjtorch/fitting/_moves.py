@@ -1,16 +1,14 @@
 """The two moves that leave a local minimum: split a neuron that fits badly, remove one that does little."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from hjtorch.fitting._log_sum_exp import residuals, softmax
-from hjtorch.fitting._max_plus import cell_moments, descend, nearest_tangents, tangent_errors, winners
+from hjtorch.fitting._log_sum_exp import softmax
+from hjtorch.fitting._max_plus import cell_moments, nearest_tangents, tangent_errors, winners
 from hjtorch.fitting._samples import Net, Samples
 
 
-def _randn(random: torch.Generator, like: Tensor, *shape: int) -> Tensor:
+def randn(random: torch.Generator, like: Tensor, *shape: int) -> Tensor:
     return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu").to(like)
 
 
@@ -27,7 +25,7 @@ def _bends(data: Samples, net: Net, cell: Tensor, random: torch.Generator) -> Te
     whiten = torch.linalg.solve_triangular(root, torch.cat([identity, -mean], 2), upper=False)
 
     # Random weights make each attempt on a cell a different one.
-    pull = data.weights * net.residual * (1 + 0.5 * _randn(random, mean, len(data)))
+    pull = data.weights * net.residual * (1 + 0.5 * randn(random, mean, len(data)))
     curvature = whiten @ cell_moments(data.z, pull, cell, size) @ whiten.mT
     axis = torch.linalg.eigh(curvature.nan_to_num(0, 0, 0))[1][:, :, -1]
     axis = axis * axis.sum(1, keepdim=True).sign()
@@ -39,7 +37,7 @@ def split(data: Samples, net: Net, count: int, random: torch.Generator) -> Tenso
     cell = winners(data, net.planes)[1]
     bends = _bends(data, net, cell, random)
     u = (bends[cell] * data.z).sum(1, keepdim=True)
-    knots = torch.linspace(-1.5, 1.5, 5).to(u) + 0.2 * _randn(random, u, 1)
+    knots = torch.linspace(-1.5, 1.5, 5).to(u) + 0.2 * randn(random, u, 1)
     features = torch.cat([torch.ones_like(u), u, (u - knots).clamp_(min=0), net.residual[:, None]], 1)
     moments = cell_moments(features, data.weights, cell, net.size)
 
@@ -49,7 +47,7 @@ def split(data: Samples, net: Net, count: int, random: torch.Generator) -> Tenso
     overlap = rest[:, :-1, -1].clamp(min=0)
     heights = overlap / (rest.diagonal(dim1=1, dim2=2)[:, :-1].clamp(min=0) + 1e-3)
     gain, knot = (heights * overlap).nan_to_num(0).max(1)
-    gain = (gain + 0.03 * moments[:, -1, -1]) * (gain > 0) * _randn(random, u, net.size).mul(0.5).exp()
+    gain = (gain + 0.03 * moments[:, -1, -1]) * (gain > 0) * randn(random, u, net.size).mul(0.5).exp()
     chosen = gain.argsort(descending=True, stable=True)[:count]
     chosen = chosen[gain[chosen] > 1e-4 * gain.max()]
 
@@ -71,7 +69,7 @@ def add_tangents(data: Samples, net: Net, count: int, random: torch.Generator) -
     """The planes, and the tangent planes at badly fitted samples of up to `count` different cells."""
     assert data.gradients is not None
     errors, cell = nearest_tangents(data, net.planes)
-    errors = errors * data.weights * _randn(random, errors, len(data)).exp()
+    errors = errors * data.weights * randn(random, errors, len(data)).exp()
     worst = errors.new_zeros(net.size).scatter_reduce(0, cell, errors, "amax")
     chosen = errors.where(errors == worst[cell], 0).argsort(descending=True, stable=True)[
         : min(count, net.size)
@@ -92,8 +90,8 @@ def add_faint(data: Samples, net: Net, random: torch.Generator) -> Tensor:
     worst = (data.weights.sqrt() * net.residual).topk(min(8, len(data))).indices.repeat(tries)[:tries]
     anchors, cell = data.z[worst], winners(data[worst], net.planes)[1]
     # Differences of samples stay within the span of the data.
-    others = data.z[(_randn(random, anchors, tries).abs() * 1e6).long() % len(data)]
-    tilts = torch.nn.functional.normalize(anchors - others) * (1.5 + _randn(random, anchors, tries, 1)).exp()
+    others = data.z[(randn(random, anchors, tries).abs() * 1e6).long() % len(data)]
+    tilts = torch.nn.functional.normalize(anchors - others) * (1.5 + randn(random, anchors, tries, 1)).exp()
     planes = net.planes[cell] + net.eps * tilts
 
     chosen = net.residual.abs().topk(min(4096, len(data))).indices
@@ -105,51 +103,6 @@ def add_faint(data: Samples, net: Net, random: torch.Generator) -> Tensor:
     heights = overlap / (part.weights @ shapes.square())
     planes[:, -1] += net.eps * ((heights / net.eps).clamp(max=1).log() - peak)
     return torch.cat([net.planes, planes[(heights * overlap).argmax()][None]])
-
-
-def thin(data: Samples, planes: Tensor) -> Tensor:
-    """A mask of the neurons that win hardly more samples than any plane could interpolate."""
-    return winners(data, planes)[1].bincount(minlength=len(planes)) <= data.rank + 1
-
-
-def regroup(data: Samples, net: Net, limit: int, random: torch.Generator) -> Tensor | None:
-    """Replace the neurons that merely interpolate a few samples by as few planes as will fit those samples.
-
-    A neuron that rarely wins tends to be patched by several such planes. None of them grows, because a sample
-    pulls only on its winner. None is returned if there is nothing to replace.
-    """
-    patches = thin(data, net.planes)
-    solid = net.planes[~patches]
-    if not 0 < len(solid) < min(limit, net.size - 1):
-        return None
-    residual = residuals(data, solid, net.eps)
-    missed = residual > math.sqrt(100 * max(net.loss, data.floor))
-    pool = data[missed]
-    if len(pool) == 0:
-        return solid
-    if net.eps:
-        # The missing neurons' share of the sum of exponentials tells their score.
-        share = -(-residual[missed] / net.eps).expm1()
-        pool.values.add_(net.eps * share.log())
-        pool.weights.mul_(share.square())
-    start, d = net.planes[patches].mean(0), net.planes.shape[1]
-    least, best = torch.inf, None
-    for size in range(1, min(limit - len(solid), net.size - len(solid) - 1, len(pool), 8) + 1):
-        for _ in range(1 if size == 1 else 3):
-            centres = pool.z[_randn(random, start, len(pool)).argsort()[:size]]
-            for _ in range(4):
-                cell = torch.cdist(pool.z, centres).argmin(1)
-                moments = cell_moments(pool.rows, pool.weights, cell, size)
-                centres = moments[:, d - 1, :d] / moments[:, d - 1, d - 1 : d].clamp(min=1e-9)
-            gram = moments[:, :d, :d] + 1e-9 * torch.eye(d).to(start)
-            planes = torch.linalg.solve_ex(gram, moments[:, :d, d] + 1e-9 * start)[0]
-            planes = torch.cat([solid, descend(pool, planes, 8, 1e-2).planes])
-            loss = float(data.weights @ residuals(data, planes, net.eps).square()) / len(data)
-            if loss < least:
-                least, best = loss, planes
-            if loss <= 10 * max(net.loss, data.floor):
-                return best
-    return best
 
 
 def _max_plus_costs(data: Samples, planes: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from hjtorch.fitting import _log_sum_exp, _max_plus
-from hjtorch.fitting._moves import add_faint, add_tangents, regroup, shrink, split, thin
+from hjtorch.fitting._moves import add_faint, add_tangents, shrink, split
+from hjtorch.fitting._rare import regroup, thin
 from hjtorch.fitting._samples import Net, Samples
 
 _LOSS = attrgetter("loss")
@@ -65,13 +66,12 @@ class Search:
         planes = regroup(self.data, net, limit, self.random)
         return [] if planes is None else [self.descend(planes, net.eps, 30, 1e-2)]
 
-    def anneal(self, planes: Tensor, loss: float) -> Net:
+    def anneal(self, planes: Tensor, eps: float) -> Net:
         """Descend on ever less smoothed versions of a max-plus net.
 
         Smoothing lets a sample pull on neurons that nearly win it. The decay is that of a Gaussian prior,
         and keeps cells with few samples from fitting them by chance.
         """
-        eps = min(0.8, 5 * math.sqrt(loss))
         for _ in range(4):
             decay = 0.7 * eps**2 / max(float(planes[:, :-1].square().mean()), 0.1)
             smooth = _log_sum_exp.descend(self.data, planes, eps, False, 4, 1e-2, decay)
@@ -93,7 +93,7 @@ class Search:
         for _ in range(limit.bit_length() + 1):
             if net.size >= limit or self.exact(net):
                 break
-            net = self.expand(net, limit - net.size, 15 if 2 * net.size >= limit else 2 + net.size)
+            net = self.expand(net, limit - net.size, 15 if 2 * net.size >= limit else min(15, 2 + net.size))
         return net
 
     def _exchange(self, net: Net, count: int, limit: int) -> Net:
@@ -110,13 +110,16 @@ class Search:
 
     def improve(self, net: Net, limit: int, patience: int) -> Net:
         """Exchange neurons until `patience` attempts in a row bring nothing."""
-        failures = 0
+        failures, hottest = 0, 0.8
         while failures < min(patience, 1 + limit // 2) and not self.exact(net):
             count = max(2, net.size >> (1 + failures))
             crowded = self.data.rank > 5 and net.size * self.data.rank > self.data.equations / 19
             if crowded and not net.eps and failures % 2 == 0 and net.loss > 1e-3:
                 planes = split(self.data, net, max(2, net.size // 4), self.random)
-                trial = self.contract(self.anneal(planes, net.loss), limit)
+                eps = min(hottest, 5 * math.sqrt(net.loss))
+                trial = self.contract(self.anneal(planes, eps), limit)
+                if trial.size < 0.9 * limit:  # So much smoothing made neurons merge.
+                    hottest = 0.7 * eps
             elif net.eps and failures % 2 == 1:
                 trial = self.descend(add_faint(self.data, net, self.random), net.eps, 30, 2e-3)
                 trial = self.contract(trial, limit) if trial.size > limit else trial

@@ -83,7 +83,9 @@ def polish(search: Search, net: Net) -> Net:
     if net.loss < 1e-4 * search.data.floor:
         return net
     if not net.eps and not search.exact(net) and net.size > 1:
-        net = min(net, search.anneal(net.planes, net.loss / 4), key=lambda net: net.loss)
+        net = min(
+            net, search.anneal(net.planes, min(0.8, 2.5 * math.sqrt(net.loss))), key=lambda net: net.loss
+        )
     return search.descend(net.planes, net.eps, 200, 1e-6 if net.eps else 1e-8)
 
 
