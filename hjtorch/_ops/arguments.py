@@ -52,6 +52,9 @@ def evaluate(
         eps = _scalar("eps", eps, x).view(1)
         if not traced and eps.is_cpu and audience((eps,)) != DISPATCHER:
             check_eps(eps.item())
+    elif type(eps) is float and is_dynamo_compiling() and eps > 0:
+        # As a factor, eps can change without a new compilation.
+        eps = (x.new_ones(1, dtype=accumulator(x.dtype)) * eps).clamp(min=TINY[x.dtype])
     elif eps is not None:
         eps = max(check_eps(eps), TINY[x.dtype])
 
@@ -60,8 +63,6 @@ def evaluate(
     if is_dynamo_compiling():
         from hjtorch._ops import compiled
 
-        if isinstance(eps, float):  # As a factor, it can change without a new compilation.
-            eps = x.new_ones(1, dtype=accumulator(x.dtype)) * eps
         results = compiled.evaluate(quantity, *tensors, eps)
     else:
         results = quantities.evaluate(quantity, *tensors, eps)

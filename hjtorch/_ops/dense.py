@@ -96,24 +96,26 @@ def curvature(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
     """
     x, t, p, theta, gamma, eps, grad, dx, dt, dp, dtheta, dgamma, deps = tensors
     w, z, ignored = weights(x, t, p, theta, gamma, eps)
+    if deps is None and not needs[5]:
+        del z  # Each matrix goes as soon as it can, so that chunks can be larger.
     terms = [(dx, p, 1), (x, dp, 1), (dt, theta, -1), (t, dtheta, -1)]
     ds = _bilinear(torch.zeros_like(gamma) if dgamma is None else dgamma, terms)
     mean = (w * ds).sum(-1, keepdim=True)
 
-    results: list[Tensor | None] = [None] * 6
-    if any(needs[:6]):
-        centred = ds - mean
-        if deps is not None:
-            centred -= (z - (w * z).sum(-1, keepdim=True)) * column(deps)
-        weighted = w * grad.unsqueeze(-1).masked_fill(ignored, 0)
-        change = (weighted * centred).div_(column(eps))
-        through_weights = pull_back(change, x, t, p, theta, needs)
-        through_factors = pull_back(weighted, dx, dt, dp, dtheta, (*needs[:4], False))
-        results = [total(*pair) for pair in zip(through_weights, through_factors, strict=True)]
-        results.append(-(change * z).sum((1, 2, 3)) if needs[5] else None)
+    results: list[Tensor | None] = [None] * 7
     if needs[6]:
         slope = mean if deps is None else mean + column(deps) * entropy(w, z)
-        results.append(slope.masked_fill(ignored, 0).squeeze(-1))
+        results[6] = slope.masked_fill(ignored, 0).squeeze(-1)
+    if any(needs[:6]):
+        ds = ds - mean
+        if deps is not None:
+            ds -= (z - (w * z).sum(-1, keepdim=True)) * column(deps)
+        w = w * grad.unsqueeze(-1).masked_fill(ignored, 0)
+        dw = (w * ds).div_(column(eps))
+        through_weights = pull_back(dw, x, t, p, theta, needs)
+        through_factors = pull_back(w, dx, dt, dp, dtheta, (*needs[:4], False))
+        results[:5] = map(total, through_weights, through_factors)
+        results[5] = -(dw * z).sum((1, 2, 3)) if needs[5] else None
     return [result for result in results if result is not None]
 
 

@@ -22,7 +22,7 @@ PER_POINT = "xtv"
 
 # Scores in a chunk. A CPU wants them in its cache; a GPU wants enough work to hide each launch.
 CPU_CHUNK = 2**18
-DEVICE_CHUNK = 2**21
+DEVICE_CHUNK = 5 * 2**20
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -12,7 +12,10 @@ from torch._C import (
     _len_torch_dispatch_stack,
     _will_engine_execute_node,
 )
-from torch._C._functorch import is_legacy_batchedtensor
+from torch._C._functorch import _add_batch_dim, _unwrap_batched, is_legacy_batchedtensor
+from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_current_functorch_interpreter
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from hjtorch._ops.layout import PER_POINT
@@ -65,12 +68,27 @@ class Rule(torch.autograd.Function):
         seen_by = audience(tensors)
         if seen_by == NOBODY:
             return cls.compute(spec, *tensors)
-        if seen_by == AUTOGRAD:
-            # Function.apply would first bind default arguments, which costs as much as a small kernel.
-            return super(torch.autograd.Function, cls).apply(spec, *tensors)  # type: ignore[misc]
-        if any(isinstance(a, Tensor) and is_legacy_batchedtensor(a) for a in tensors):
+        if seen_by == DISPATCHER and any(torch.is_tensor(a) and is_legacy_batchedtensor(a) for a in tensors):
             return cls._batched_gradients(spec, tensors)
         return cls.apply(spec, *tensors)
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        """As Function.apply, without its generic treatment of arguments, which outlasts a small kernel."""
+        arguments = unwrap_dead_wrappers(arguments)  # Those of transforms that have returned.
+        if not _are_functorch_transforms_active():
+            return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+        transform = retrieve_current_functorch_interpreter()
+        if not isinstance(transform, VmapInterpreter):
+            return custom_function_call(cls, *arguments)
+        level = transform.level()
+        pairs = [_unwrap_batched(a, level) if isinstance(a, Tensor) else (a, None) for a in arguments]
+        (spec, *tensors), (_, *dims) = zip(*pairs, strict=True)
+        with transform.lower():
+            if all(dim is None for dim in dims):
+                return cls.call(spec, *tensors)
+            results = cls._batch(transform.batch_size(), dims, spec, tensors)
+        return tuple([_add_batch_dim(result, 0, level) for result in results])
 
     @classmethod
     def forward(cls, spec: Any, *tensors: Any) -> tuple[Tensor, ...]:  # type: ignore[override]

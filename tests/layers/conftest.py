@@ -8,6 +8,10 @@ import pytest
 import torch
 
 from hjtorch._ops import choice
+from tests.layers.oracle import REGIMES
+
+# Triton's interpreter takes milliseconds a tile, so it gets the smallest sizes that reach each kernel.
+INTERPRETED = {"narrow": (35, 11, 3), "wide": (35, 70, 20), "split": (3, 515, 1), "long": (3, 5, 2050)}
 
 
 class Backend(NamedTuple):
@@ -60,3 +64,22 @@ def backend(request, monkeypatch):
 def eps(request):
     """Both reductions: None stands for max-plus."""
     return request.param
+
+
+@pytest.fixture(params=REGIMES)
+def regime(request):
+    return request.param
+
+
+@pytest.fixture
+def any_sizes(backend, regime):
+    """Points, neurons and dimension for each kind of kernel."""
+    return (INTERPRETED if backend.interpreted else REGIMES)[regime]
+
+
+@pytest.fixture
+def sizes(backend, regime, any_sizes):
+    """The same, without the two kinds that take the interpreter seconds."""
+    if backend.interpreted and regime in ("split", "long"):
+        pytest.skip("too slow in the interpreter")
+    return any_sizes

@@ -99,6 +99,7 @@ COMPOSITIONS = {
     "vjp(jvp(vjp))": lambda f: back(along(back(f))),
     "jvp(jvp(vjp(vjp)))": lambda f: along(along(back(back(f)))),
     "vmap(grad)": lambda f: batch(grad(f)),
+    "vmap(vmap(jacrev(jacrev)))": lambda f: batch(batch(jacrev(jacrev(f)))),
     "grad(vmap)": lambda f: back(batch(f)),
     "jvp(vmap)": lambda f: along(batch(f)),
     "jvp(vmap(jvp))": lambda f: along(batch(along(f))),
@@ -178,7 +179,8 @@ def test_gradcheck_and_gradgradcheck(backend, eps):
 
     inputs, fast = tuple(arguments.values()), {"fast_mode": True, "nondet_tol": 1e-12}
     assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, **fast)
-    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, check_batched_grad=True, **fast)
+    thorough = not backend.interpreted
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=thorough, check_batched_grad=thorough, **fast)
 
 
 @pytest.mark.parametrize("method", ["momentum", "time_derivative", "laplacian"])

@@ -8,7 +8,6 @@ from hjtorch.nn import LogSumExpHJ, MaxPlusHJ
 from tests.layers.oracle import REGIMES, assert_close, check, dense, fused, leaves, problem
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-regimes = pytest.mark.parametrize("regime", REGIMES)
 
 
 def need_memory(gigabytes):
@@ -27,7 +26,6 @@ def test_cuda_tensors_go_to_triton():
     assert hjtorch.backend_for(torch.empty(1, device="cuda")) == "triton"
 
 
-@regimes
 def test_triton_on_a_side_stream(eps, regime):
     arguments = leaves(problem(*REGIMES[regime], time="each", device="cuda"))
     expected, x = value_and_gradients(arguments, eps), arguments["x"].detach()
@@ -42,14 +40,12 @@ def test_triton_on_a_side_stream(eps, regime):
         assert_close(result, reference)
 
 
-@regimes
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_triton_on_the_second_gpu(eps, regime):
     check(problem(*REGIMES[regime], time="each", device="cuda:1"), eps)
     assert torch.cuda.current_device() == 0
 
 
-@regimes
 def test_triton_in_a_cuda_graph(eps, regime):
     arguments = leaves(problem(*REGIMES[regime], time="each", device="cuda"))
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -66,7 +62,6 @@ def test_triton_in_a_cuda_graph(eps, regime):
             assert_close(result, reference)
 
 
-@regimes
 def test_triton_never_waits_for_the_gpu(eps, regime):
     points, neurons, dim = REGIMES[regime]
     layer = (LogSumExpHJ(dim, neurons, eps=eps, learn_eps=True) if eps else MaxPlusHJ(dim, neurons)).cuda()

@@ -11,13 +11,12 @@ from hjtorch.functional import log_sum_exp, max_plus
 from hjtorch.nn import LogSumExpHJ
 from tests.layers.oracle import REGIMES, assert_close, check, dense, fused, leaves, problem
 
-regimes = pytest.mark.parametrize("regime", REGIMES)
 
-
-@regimes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_the_lowest_of_identical_neurons_wins_and_alone_gets_gradient(backend, regime, dtype):
-    points, neurons, dim = REGIMES[regime]
+def test_the_lowest_of_identical_neurons_wins_and_alone_gets_gradient(backend, any_sizes, dtype):
+    if backend.interpreted and dtype == torch.float64:
+        pytest.skip("too slow in the interpreter")
+    points, neurons, dim = any_sizes
     arguments = problem(points, neurons, dim, time="each", device=backend.device, dtype=dtype)
     original = torch.randint(max(2, neurons // 9), (neurons,))
     for name in "p", "theta", "gamma":
@@ -28,7 +27,7 @@ def test_the_lowest_of_identical_neurons_wins_and_alone_gets_gradient(backend, r
     assert torch.equal(first[index.cpu()], index.cpu())
     value.sum().backward()
     assert torch.equal(-arguments["gamma"].grad.long(), index.bincount(minlength=neurons))
-    check(arguments, None, gradients=False)
+    assert_close(value, dense(**leaves(arguments, exact=True)))
 
 
 @pytest.mark.parametrize("dim", [1, 2, 3, 40])
@@ -51,9 +50,8 @@ def gradients(arguments, eps, keep=slice(None)):
     return value, {name: a.grad for name, a in arguments.items() if a is not None}
 
 
-@regimes
-def test_a_leading_run_of_infinite_gamma_is_ignored(backend, eps, regime):
-    arguments = problem(*REGIMES[regime], time="each", device=backend.device)
+def test_a_leading_run_of_infinite_gamma_is_ignored(backend, eps, any_sizes):
+    arguments = problem(*any_sizes, time="each", device=backend.device)
     arguments["gamma"][:-2] = math.inf
     value, grads = gradients(arguments, eps)
     live = {name: a if name in ("x", "t") else a[-2:] for name, a in arguments.items()}
@@ -68,9 +66,8 @@ def test_a_leading_run_of_infinite_gamma_is_ignored(backend, eps, regime):
         assert_close(grad, exact[name].grad, name=name)
 
 
-@regimes
-def test_a_head_whose_gamma_is_all_infinite_gives_minus_infinity(backend, eps, regime):
-    arguments = problem(*REGIMES[regime], heads=2, time="each", device=backend.device)
+def test_a_head_whose_gamma_is_all_infinite_gives_minus_infinity(backend, eps, sizes):
+    arguments = problem(*sizes, heads=2, time="each", device=backend.device)
     arguments["gamma"][0] = math.inf
     value, grads = gradients(arguments, eps)
     assert (value[:, 0] == -math.inf).all() and value[:, 1].isfinite().all()
@@ -81,10 +78,9 @@ def test_a_head_whose_gamma_is_all_infinite_gives_minus_infinity(backend, eps, r
         assert not grads["p"][0].any() and not grads["gamma"][0].any()
 
 
-@regimes
 @pytest.mark.parametrize("name", ["x", "t"])
-def test_nan_in_one_point_stays_there(backend, eps, regime, name):
-    arguments = problem(*REGIMES[regime], time="each", device=backend.device)
+def test_nan_in_one_point_stays_there(backend, eps, sizes, name):
+    arguments = problem(*sizes, time="each", device=backend.device)
     arguments[name].view(len(arguments["x"]), -1)[1, -1] = math.nan
     value, grads = gradients(arguments, eps)
     assert value.isnan().nonzero().tolist() == [[1]]
@@ -94,10 +90,9 @@ def test_nan_in_one_point_stays_there(backend, eps, regime, name):
     assert index.min() >= 0 and index.max() < len(arguments["p"])
 
 
-@regimes
 @pytest.mark.parametrize("name, neuron", [("p", 0), ("p", -1), ("gamma", 3), ("theta", -2)])
-def test_nan_in_one_neuron_reaches_every_point(backend, eps, regime, name, neuron):
-    arguments = problem(*REGIMES[regime], time="each", device=backend.device)
+def test_nan_in_one_neuron_reaches_every_point(backend, eps, sizes, name, neuron):
+    arguments = problem(*sizes, time="each", device=backend.device)
     arguments[name].view(len(arguments["p"]), -1)[neuron, 0] = math.nan
     assert fused(**arguments, eps=eps).isnan().all()
     index = max_plus(**arguments, return_indices=True)[1]
@@ -116,9 +111,8 @@ def test_nan_and_infinity_among_many_tiles(backend, eps, dim):
     assert fused(**arguments, eps=eps).isnan().all()
 
 
-@regimes
-def test_tiny_eps_with_two_large_scores_tied(backend, regime):
-    points, neurons, dim = REGIMES[regime]
+def test_tiny_eps_with_two_large_scores_tied(backend, any_sizes):
+    points, neurons, dim = any_sizes
     x, p = torch.zeros(points, dim), torch.randn(neurons, dim)
     x[:, 0], p[:, 0] = 1e3, 100 - torch.rand(neurons) - 0.01
     p[[1, -1], 0] = 100
@@ -131,9 +125,8 @@ def test_tiny_eps_with_two_large_scores_tied(backend, regime):
     assert_close(layer.gamma.grad[[1, -1]], torch.full((2,), -0.5))
 
 
-@regimes
-def test_weights_sum_to_one_at_tiny_eps(backend, regime):
-    arguments = problem(*REGIMES[regime], time="each", device=backend.device)
+def test_weights_sum_to_one_at_tiny_eps(backend, sizes):
+    arguments = problem(*sizes, time="each", device=backend.device)
     arguments["x"] *= 3e4
     value, grads = gradients(arguments, 1e-8)
     assert_close(value, dense(**leaves(arguments, exact=True)))
@@ -147,9 +140,8 @@ def test_eps_that_cannot_be_checked_gives_nan(backend):
     assert value[0].isfinite().all() and value[1:].isnan().all()
 
 
-@regimes
-def test_deterministic_mode_repeats_gradients_bitwise(backend, eps, regime, monkeypatch):
-    points, neurons, dim = REGIMES[regime]
+def test_deterministic_mode_repeats_gradients_bitwise(backend, eps, regime, sizes, monkeypatch):
+    points, neurons, dim = sizes
     if not backend.interpreted and regime in ("narrow", "wide"):
         points = 20_000
     arguments = problem(points, neurons, dim, heads=2, time="each", device=backend.device)
@@ -165,9 +157,8 @@ def test_deterministic_mode_repeats_gradients_bitwise(backend, eps, regime, monk
         assert_close(grad, usual[name], name=name)
 
 
-@regimes
-def test_parameters_changed_in_place(backend, eps, regime):
-    arguments = problem(*REGIMES[regime], time="single", device=backend.device)
+def test_parameters_changed_in_place(backend, eps, sizes):
+    arguments = problem(*sizes, time="single", device=backend.device)
     for name in "p", "gamma", "theta":
         fused(**arguments, eps=eps)
         arguments[name].data.mul_(-1.5)

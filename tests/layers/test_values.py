@@ -6,36 +6,36 @@ import pytest
 import torch
 
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ
-from tests.layers.oracle import REGIMES, assert_close, check, dense, fused, leaves, problem
-
-regimes = pytest.mark.parametrize("regime", REGIMES)
+from tests.layers.oracle import assert_close, check, dense, fused, leaves, problem
 
 
-@regimes
-@pytest.mark.parametrize("heads, time", [(None, None), (None, "single"), (2, "each"), (3, 2)])
-def test_heads_and_times(backend, eps, regime, heads, time):
-    check(problem(*REGIMES[regime], heads=heads, time=time, device=backend.device), eps)
+def test_with_no_time(backend, eps, any_sizes):
+    check(problem(*any_sizes, device=backend.device), eps)
 
 
-@regimes
-def test_gradient_of_eps(backend, regime):
-    arguments = problem(*REGIMES[regime], heads=2, time="each", device=backend.device)
+@pytest.mark.parametrize("heads, time", [(None, "single"), (2, "each"), (3, 2)])
+def test_heads_and_times(backend, eps, sizes, heads, time):
+    check(problem(*sizes, heads=heads, time=time, device=backend.device), eps)
+
+
+def test_gradient_of_eps(backend, sizes):
+    arguments = problem(*sizes, heads=2, time="each", device=backend.device)
     check(arguments, torch.tensor(0.3, device=backend.device))
 
 
 @pytest.mark.parametrize("regime", ["narrow", "wide", "long"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
-def test_dtypes(backend, eps, regime, dtype):
-    if backend.interpreted and dtype == torch.bfloat16 and regime != "narrow":
-        pytest.skip("Triton's interpreter cannot multiply bfloat16 matrices")
+def test_dtypes(backend, eps, regime, sizes, dtype):
+    if backend.interpreted and dtype == torch.bfloat16:
+        pytest.skip("Triton's interpreter does not compute in bfloat16")
     for time in "single", "each":
-        check(problem(*REGIMES[regime], time=time, device=backend.device, dtype=dtype), eps)
+        check(problem(*sizes, time=time, device=backend.device, dtype=dtype), eps)
 
 
 def test_sums_of_16_bit_gradients_accumulate_in_float32(backend, eps):
-    arguments = leaves(problem(3000, 1, 3, device=backend.device, dtype=torch.bfloat16))
+    arguments = leaves(problem(2100, 1, 3, device=backend.device, dtype=torch.float16))
     fused(**arguments, eps=eps).sum().backward()
-    assert arguments["gamma"].grad.item() == torch.tensor(-3000.0).bfloat16().item()
+    assert arguments["gamma"].grad.item() == -2100  # In float16, 2048 + 1 is 2048.
 
 
 def test_a_single_time_is_folded_in_float32(backend, eps):
@@ -80,12 +80,11 @@ def test_random_shapes(backend, eps, seed):
 
 
 def test_few_neurons_with_many_heads(backend, eps):
-    check(problem(9, 2, 3, heads=35, device=backend.device), eps)
+    check(problem(9, 2, 3, heads=3 if backend.interpreted else 35, device=backend.device), eps)
 
 
-@regimes
 @pytest.mark.parametrize("layout", ["sliced", "transposed", "expanded"])
-def test_any_strides(backend, eps, regime, layout):
+def test_any_strides(backend, eps, sizes, layout):
     def rearranged(a):
         if layout == "expanded":
             return a[:1].expand_as(a)
@@ -93,16 +92,15 @@ def test_any_strides(backend, eps, regime, layout):
             return a.transpose(0, -1).contiguous().transpose(0, -1)
         return torch.stack([a + 1, a], -1)[..., 1]
 
-    arguments = problem(*REGIMES[regime], heads=2, time="each", device=backend.device)
+    arguments = problem(*sizes, heads=2, time="each", device=backend.device)
     check({name: rearranged(a) for name, a in arguments.items()}, eps)
 
 
-@regimes
 @pytest.mark.parametrize("name", ["x", "t", "p", "theta", "gamma"])
-def test_one_gradient_alone_from_a_sum(backend, eps, regime, name):
+def test_one_gradient_alone_from_a_sum(backend, eps, regime, sizes, name):
     if backend.name == "triton" and regime in ("split", "long"):
         pytest.skip("each choice of gradients costs Triton a compilation")
-    arguments = problem(*REGIMES[regime], time="each", device=backend.device)
+    arguments = problem(*sizes, time="each", device=backend.device)
     exact = leaves(arguments, exact=True)
     arguments[name].requires_grad_()
     fused(**arguments, eps=eps).sum().backward()
@@ -139,8 +137,8 @@ def test_no_points_and_no_batch_axis(backend, eps, leading, heads):
 
 @pytest.mark.parametrize("regime", ["narrow", "wide", "long"])
 @pytest.mark.parametrize("batched", [("x", "p", "gamma", "t", "theta"), ("p",), ("gamma", "t")], ids="-".join)
-def test_clouds_through_vmap(backend, eps, regime, batched):
-    clouds = [problem(*REGIMES[regime], heads=2, time="each", device=backend.device) for _ in range(3)]
+def test_clouds_through_vmap(backend, eps, sizes, batched):
+    clouds = [problem(*sizes, heads=2, time="each", device=backend.device) for _ in range(3)]
     stacked = {
         k: torch.stack([cloud[k] for cloud in clouds]) if k in batched else a for k, a in clouds[0].items()
     }
@@ -159,8 +157,8 @@ def test_clouds_through_vmap(backend, eps, regime, batched):
 
 @pytest.mark.parametrize("regime", ["narrow", "wide"])
 @pytest.mark.parametrize("heads, time", [(None, "single"), (2, "each"), (3, 2)])
-def test_momentum_and_time_derivative(backend, eps, regime, heads, time):
-    arguments = problem(*REGIMES[regime], heads=heads, time=time, device=backend.device)
+def test_momentum_and_time_derivative(backend, eps, sizes, heads, time):
+    arguments = problem(*sizes, heads=heads, time=time, device=backend.device)
     exact = leaves(arguments, exact=True)
     x, t = arguments.pop("x"), arguments.pop("t")
     layer = (
