@@ -18,4 +18,5 @@ def total(
         sums += tl.load(
             source + (sheet * count + part) * size + i[None, :], (part < count) & (i < size)[None, :], other=0
         )
-    tl.store(target + sheet * size + i, tl.sum(sums, 0), i < size)
+    real: tl.constexpr = tl.float64 if target.dtype.element_ty == tl.float64 else tl.float32
+    tl.store(target + sheet * size + i, tl.sum(sums, 0).to(real), i < size)

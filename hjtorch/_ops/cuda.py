@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hjtorch._ops import reference
 from hjtorch._ops.backend import Gradients
+from hjtorch._ops.dense import FEW_NEURONS
 from hjtorch.kernels import passes, plan
 from hjtorch.kernels.problem import Problem
 
@@ -117,6 +118,12 @@ def _like(gradients: Sequence[Any], inputs: Sequence[Any]) -> Gradients:
     )
 
 
+def _crowded(grad: Tensor, p: Tensor) -> bool:
+    """Many points on so few neurons that atomics would collide and tiles stay empty. The backward pass is
+    then faster as matrix products over chunks of points, with all the heads side by side."""
+    return p.shape[2] <= FEW_NEURONS and p.shape[3] > 8 and grad.numel() >= 2**18
+
+
 def max_plus_backward(
     grad: Tensor,
     index: Tensor,
@@ -128,10 +135,9 @@ def max_plus_backward(
     needs: Sequence[bool],
 ) -> Gradients:
     inputs = x, t, p, theta, gamma
-    if any(needs[2:]) and torch.are_deterministic_algorithms_enabled():
-        return reference.max_plus_backward(
-            grad, index, *inputs, needs
-        )  # sorts, where the kernel uses atomics
+    # The kernel adds with atomics, in no fixed order.
+    if any(needs[2:]) and (_crowded(grad, p) or torch.are_deterministic_algorithms_enabled()):
+        return reference.max_plus_backward(grad, index, *inputs, needs)
     return _like(_run(passes.max_plus_backward, (*inputs, grad, index), tuple(needs)), inputs)
 
 
@@ -146,6 +152,8 @@ def log_sum_exp_backward(
     eps: float | Tensor,
     needs: Sequence[bool],
 ) -> Gradients:
+    if _crowded(grad, p):
+        return reference.log_sum_exp_backward(grad, state, x, t, p, theta, gamma, eps, needs)
     (_, size, n), m = x.shape, p.shape[2]
     store = plan.stores_products(plan.card(x.device), plan.family(x.dtype, size, m, n), n)
     step = (

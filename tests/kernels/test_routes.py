@@ -152,6 +152,12 @@ def test_tf32_mode_skips_the_verification(planes, doubts, request):
 
 @both
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_many_points_on_few_neurons(eps):
+    check(problem(9000, 5, 40, heads=32, time="each", device=DEVICE), eps)
+
+
+@both
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.mark.parametrize("positive", [False, True])
 @pytest.mark.parametrize(
     "shape", [(3001, 4099, 256), (2100, 2050, 1024), (900, 1100, 4096), (300, 100, 9000)]
