@@ -21,14 +21,13 @@ from hjtorch.mnist._least_squares import LeastSquares
 from hjtorch.mnist._network import Learner, build_network
 from hjtorch.mnist._scoring import accuracy
 
-# Each at the batch size and step that reached 99% soonest on held-out training images.
+# Each at the batch size and step that did best on held-out training images, and from a run that is too short.
 RACERS = {
-    "hessian-free": Settings(),
-    "curvature every 8": Settings(curvature_every=8),
-    "no curvature": Settings(curvature_every=0),
-    "adam": Settings(optimizer="adam"),
+    "hessian-free": Settings(batch_size=96, epochs=0.2),
+    "curvature-reused": Settings(batch_size=96, epochs=0.2, curvature_every=8),
+    "no-curvature": Settings(batch_size=96, epochs=0.2, curvature_every=0),
+    "adam": Settings(batch_size=64, epochs=0.5, optimizer="adam"),
 }
-LADDER = [0.3, 0.4, 0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4]
 
 
 class Converged(Exception):
@@ -97,10 +96,12 @@ def robustness(table, data, processes, args):
 
 
 def race(table, data, processes, args):
-    """Ever longer runs, each with a whole schedule, until their mean accuracy is 99%."""
-    for method, settings in RACERS.items():
-        for epochs in LADDER[: 1 if args.quick else None]:
-            if over_seeds(table, data, processes, args, method, replace(settings, epochs=epochs)) >= 0.99:
+    """Runs that grow by a quarter, each with a whole schedule, until their mean accuracy is 99%."""
+    for method in args.racers:
+        run(data, processes, replace(RACERS[method], epochs=0.01))  # warms up
+        for rung in range(1 if args.quick else 10):
+            settings = replace(RACERS[method], epochs=RACERS[method].epochs * 1.25**rung)
+            if over_seeds(table, data, processes, args, method, settings) >= 0.99:
                 break
 
 
@@ -163,6 +164,7 @@ def main():
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--racers", nargs="+", choices=RACERS, default=list(RACERS))
     parser.add_argument("--data", help="the four IDX files (default: download them)")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--quick", action="store_true", help="one seed and one epoch of 1,024 images")

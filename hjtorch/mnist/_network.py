@@ -25,7 +25,7 @@ CURVATURE_EXAMPLES = 16  # of each batch, over all processes
 NEWTON_STEP, WEIGHT_DECAY = 1.4, 0.6
 # Without curvature a step size has to be searched for. These won on held-out training images.
 ADAM_STEP, ADAM_WARM_UP = 0.01, 0.2
-PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP = 0.012, 0.03
+PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP = 0.02, 0.03
 POINTS_PER_EPOCH = 20  # on the curve of the training loss
 
 

@@ -22,7 +22,7 @@ from tests.mnist.samples import SMALL
         "--model hamiltonian --head log-sum-exp",
         "--depth 4 --save-memory",
         "--optimizer adam",
-        "--curvature-every 0 --lr 3",
+        "--curvature-every 0",
     ],
 )
 def test_every_model_learns(command, options, device):
