@@ -28,7 +28,12 @@ def grid_points(dim: int, size: int, radius: float) -> Tensor:
 
 
 def solve_on_grid(
-    initial: Tensor, hamiltonian: Callable, radius: float, time: float, accuracy: str, speed: float | np.ndarray
+    initial: Tensor,
+    hamiltonian: Callable,
+    radius: float,
+    time: float,
+    accuracy: str,
+    speed: float | np.ndarray,
 ) -> Tensor:
     """The solution at the `grid_points`, from its values there. `speed` bounds each |dH/dp_k|."""
     corner = np.full(initial.ndim, radius)

@@ -44,7 +44,7 @@ def once(call: Callable, device: str) -> tuple:
 
 
 def random_net(dim: int, neurons: int, device: str) -> MaxPlusHJ:
-    """Neurons of about unit length in 16 dimensions or more would be easy: these are standard normal."""
+    """Standard normal parameters, whose maximisers rest on many neurons."""
     p, gamma = torch.randn(neurons, dim, dtype=torch.float64), torch.randn(neurons, dtype=torch.float64)
     return MaxPlusHJ.from_parameters(p=p, gamma=gamma, theta=torch.randn_like(gamma)).to(device)
 
@@ -52,7 +52,7 @@ def random_net(dim: int, neurons: int, device: str) -> MaxPlusHJ:
 def grid(table: Table, device: str, quick: bool) -> None:
     """J = |x|_1 and H = |p|^2 / 2 at t = 1, at every node of a grid on [-2, 2]^n; set-up is included.
 
-    Target: ahead of hj-reachability at its default accuracy for each n, and 100x at n = 4, with no larger error.
+    Target: ahead of hj-reachability's default scheme for each n, and 100x at n = 4, with no larger error.
     """
     has_peer = find_spec("hj_reachability") is not None
     for dim, size in ((2, 101), (3, 31), (4, 15)) if quick else ((2, 401), (3, 101), (4, 41)):
@@ -64,7 +64,9 @@ def grid(table: Table, device: str, quick: bool) -> None:
         if has_peer:
             from bench.grid_solver import solve_on_grid
 
-            values, peer = once(lambda x=x: solve_on_grid(x.abs().sum(-1), kinetic, 2.0, 1.0, "very_high", 1.0), device)
+            values, peer = once(
+                lambda x=x: solve_on_grid(x.abs().sum(-1), kinetic, 2.0, 1.0, "very_high", 1.0), device
+            )
             tolerance = (values - exact).abs().max().item()
             table.add(**row, solver="hj-reachability", seconds=peer, error=tolerance)
 
@@ -76,7 +78,14 @@ def grid(table: Table, device: str, quick: bool) -> None:
         for wanted in tolerance, 1e-6:
             values, seconds = once(lambda wanted=wanted: ours(wanted), device)
             error = (values - exact).abs().max().item()
-            table.add(**row, solver="hjtorch", tolerance=wanted, seconds=seconds, error=error, speedup=peer / seconds)
+            table.add(
+                **row,
+                solver="hjtorch",
+                tolerance=wanted,
+                seconds=seconds,
+                error=error,
+                speedup=peer / seconds,
+            )
 
 
 def convex(table: Table, device: str, quick: bool) -> None:
@@ -122,7 +131,9 @@ def waves(table: Table, device: str, quick: bool) -> None:
     eps = 0.02 / math.pi
     x = torch.linspace(-1, 1, 32 if quick else 256, dtype=torch.float64, device=device)
     t = torch.linspace(0, 0.99, 100, dtype=torch.float64, device=device)
-    values, seconds = once(lambda: pde.cole_hopf(initial, eps=eps).momentum(x[:, None, None], t)[..., 0], device)
+    values, seconds = once(
+        lambda: pde.cole_hopf(initial, eps=eps).momentum(x[:, None, None], t)[..., 0], device
+    )
     # The reference averages the initial velocity over each point's own heat kernel.
     z = torch.linspace(-24, 24, 385, dtype=torch.float64, device=device)
     feet = x[:, None, None] + (eps * t).sqrt()[:, None] * z
@@ -146,17 +157,38 @@ def min_plus(table: Table, device: str, quick: bool) -> None:
         u, a, x = (torch.randn(*shape, device=device) for shape in ((neurons, dim), (neurons,), (count, dim)))
         for name, lagrangian, plain in [
             ("quadratic", None, lambda u=u, a=a, x=x: (torch.cdist(x, u).square_() / 2 + a).amin(1)),
-            ("two-norm", HAMILTONIANS["two-norm"], lambda u=u, a=a, x=x: ((x[:, None] - u).norm(dim=-1) + a).amin(1)),
+            (
+                "two-norm",
+                HAMILTONIANS["two-norm"],
+                lambda u=u, a=a, x=x: ((x[:, None] - u).norm(dim=-1) + a).amin(1),
+            ),
         ]:
             net = LaxOleinikHJ.from_parameters(u=u, a=a, lagrangian=lagrangian)
             seconds = time_call(lambda net=net, x=x: net(x, 1.0), device).median
-            figures = {"error": (net(x, 1.0) - plain()).abs().max().item(), "speedup": time_call(plain, device).median / seconds}
-            table.add(case="Lax-Oleinik", n=dim, neurons=neurons, lagrangian=name, points=count, seconds=seconds, **figures)
+            figures = {
+                "error": (net(x, 1.0) - plain()).abs().max().item(),
+                "speedup": time_call(plain, device).median / seconds,
+            }
+            table.add(
+                case="Lax-Oleinik",
+                n=dim,
+                neurons=neurons,
+                lagrangian=name,
+                points=count,
+                seconds=seconds,
+                **figures,
+            )
     eye = torch.eye(16, device=device)
     net = RiccatiHJ(16, 4, M=lambda t: t.exp() * eye / 4, A=eye / 4, C=eye / 4, horizon=1.0, device=device)
     for count in 1, 10_000:
         x = torch.randn(count, 16, device=device)
-        table.add(case="Riccati", n=16, neurons=4, points=count, seconds=time_call(lambda x=x: net(x), device).median)
+        table.add(
+            case="Riccati",
+            n=16,
+            neurons=4,
+            points=count,
+            seconds=time_call(lambda x=x: net(x), device).median,
+        )
 
 
 CASES = {case.__name__: case for case in (convex, grid, dimensions, waves, theory, min_plus)}
@@ -171,7 +203,9 @@ def main() -> None:
     options = parser.parse_args()
     table = Table("pde", options.device)
     # Loading the kernels is part of importing the package, not of setting up a problem.
-    pde.solve(random_net(2, 4, options.device), kinetic, convexity="convex")(torch.ones(2, device=options.device), 1.0)
+    pde.solve(random_net(2, 4, options.device), kinetic, convexity="convex")(
+        torch.ones(2, device=options.device), 1.0
+    )
     for name in options.only:
         torch.manual_seed(0)
         CASES[name](table, options.device, options.quick)

@@ -1,4 +1,4 @@
-"""The user's functions: calling them in the solver's precision, differentiating them, sampling their shape."""
+"""The user's functions: calling them in the solver's precision, their gradients, and their convexity."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -45,16 +45,16 @@ def variable(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else recordable(tensor.detach()).requires_grad_()
 
 
-class _Following(TorchFunctionMode):
+class Following(TorchFunctionMode):
     """Makes the tensors that a function closes over follow its argument's dtype and device.
 
     That lets a solver work in float64 on `lambda p: (p @ A * p).sum(-1)` with a float32 A, and lets a
     solution move to another device though a lambda cannot.
     """
 
-    def __init__(self, like: Tensor, stand_ins: Mapping[int, Tensor]) -> None:
+    def __init__(self, like: Tensor, stand_ins: Mapping[int, Tensor] | None = None) -> None:
         super().__init__()
-        self.dtype, self.device, self.stand_ins = like.dtype, like.device, stand_ins
+        self.dtype, self.device, self.stand_ins = like.dtype, like.device, stand_ins or {}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: self._follow(value) for name, value in (kwargs or {}).items()}
@@ -91,15 +91,15 @@ def call(
     function: Function, points: Tensor, name: str, stand_ins: Mapping[int, Tensor] | None = None
 ) -> Tensor:
     """function(points), [B, n] -> [B]. `stand_ins` replaces tensors that it closes over, by their id."""
-    with _Following(points, stand_ins or {}):
+    with Following(points, stand_ins):
         values = function(points)
     count, dim = points.shape
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must return a tensor, got {type(values).__name__}. Write it in torch.")
     if values.shape not in ((count,), (count, 1)):
         raise ValueError(
-            f"{name} must map [..., n] to [...], but gave {list(values.shape)} for {[count, dim]}. Reduce over "
-            "the last axis only, as in p.square().sum(-1) or p.norm(dim=-1)."
+            f"{name} must map [..., n] to [...], but gave {list(values.shape)} for {[count, dim]}. Reduce "
+            "over the last axis only, as in p.square().sum(-1) or p.norm(dim=-1)."
         )
     return values.reshape(count).to(points.dtype)
 
@@ -148,8 +148,8 @@ def require_finite(values: Tensor, points: Tensor, name: str) -> Tensor:
     if not values.isfinite().all():
         where = (~values.isfinite()).nonzero()[0]
         raise ValueError(
-            f"{name} must be finite wherever the solution needs it, but gives {values[tuple(where)].item()} at "
-            f"{describe(points[where[0]])}. Extend it, or change the initial data."
+            f"{name} must be finite wherever the solution needs it, but gives {values[tuple(where)].item()} "
+            f"at {describe(points[where[0]])}. Extend it, or change the initial data."
         )
     return values
 
@@ -199,6 +199,9 @@ def require_convexity(
 ) -> None:
     """Raise if sampling the hull of `corners` shows that the function is not "convex" or "concave"."""
     start, end = chords(corners, samples)
+    call(function, trial := start.clone(), name)
+    if not torch.equal(trial, start):
+        raise ValueError(f"{name} must not change its argument, but does. Replace its in-place operations.")
     bend, rounding = bends(function, start, end, name, finite)
     if convexity == "neither":
         return
@@ -207,7 +210,8 @@ def require_convexity(
         worst = int(excess.argmax())
         raise ValueError(
             f"{name} must be {convexity}, but between {describe(start[worst])} and {describe(end[worst])} it "
-            f"lies {bend[worst].abs():.3g} {'above' if convexity == 'convex' else 'below'} its chord. {remedy}"
+            f"lies {bend[worst].abs():.3g} {'above' if convexity == 'convex' else 'below'} its chord. "
+            f"{remedy}"
         )
     if convexity == "concave":
         return

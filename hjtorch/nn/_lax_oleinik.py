@@ -32,7 +32,7 @@ class LaxOleinikHJ(nn.Module):
     The Lagrangian L is convex, maps [..., dim] to [...], and defaults to |z|^2 / 2. With u_i samples and
     a_i = J(u_i), the initial data J need not be convex. x [..., dim] gives [...].
 
-    With eps > 0 and the default L it is the Cole-Hopf solution of f_t + |grad f|^2 / 2 = (eps / 2) laplacian f,
+    With eps > 0 and the default L it solves f_t + |grad f|^2 / 2 = (eps / 2) laplacian f (Cole-Hopf):
 
         f(x, t) = -eps log sum_i exp(-(a_i + |x - u_i|^2 / (2 t)) / eps) + (eps dim / 2) log t.
 
@@ -63,7 +63,8 @@ class LaxOleinikHJ(nn.Module):
         self.u = nn.Parameter(torch.empty(neurons, dim, device=device, dtype=dtype))
         self.a = nn.Parameter(torch.empty(neurons, device=device, dtype=dtype))
         check_branches(u=self.u, a=self.a)
-        self.reset_parameters()
+        if not self.u.is_meta:
+            self.reset_parameters()
         if self.lagrangian is not None:
             _check_shape(self.lagrangian, "convex", "lagrangian", self.u)
 
@@ -153,7 +154,7 @@ class LaxOleinikHJ(nn.Module):
 
 
 def _affine(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> tuple[Tensor, ...]:
-    """(x, p, gamma, t, theta) whose scores are |x|^2 / (2 t) less the branches, about the centre of the u_i."""
+    """(x, p, gamma, t, theta) whose scores are |x|^2 / (2 t) less the branches, in centred coordinates."""
     centre = u.detach().mean(0)
     return (x - centre) / t, u - centre, a, 1 / t[:, 0], (u - centre).square().sum(1) / 2
 
@@ -177,9 +178,9 @@ def cole_hopf_net(quantity: str, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps
 
 
 class ConcaveLaxOleinikHJ(nn.Module):
-    """f(x, t) = min_i {J(x - t v_i) + t b_i}, which solves f_t + H(grad f) = 0 for H(p) = max_i {<p, v_i> - b_i}.
+    """f(x, t) = min_i {J(x - t v_i) + t b_i}, which solves f_t + H(grad f) = 0 for concave J.
 
-    The initial data J are concave and map [..., dim] to [...]. x [..., dim] and t >= 0 give [...].
+    H(p) = max_i {<p, v_i> - b_i}, and J maps [..., dim] to [...]. x [..., dim] and t >= 0 give [...].
 
     >>> net = ConcaveLaxOleinikHJ.from_parameters(
     ...     v=torch.tensor([[-1.0], [1.0]]), b=torch.zeros(2), initial=lambda x: -x.square().sum(-1)
@@ -202,7 +203,8 @@ class ConcaveLaxOleinikHJ(nn.Module):
         self.v = nn.Parameter(torch.empty(neurons, dim, device=device, dtype=dtype))
         self.b = nn.Parameter(torch.empty(neurons, device=device, dtype=dtype))
         check_branches(v=self.v, b=self.b)
-        self.reset_parameters()
+        if not self.v.is_meta:
+            self.reset_parameters()
         _check_shape(self.initial, "concave", "initial", self.v)
 
     def reset_parameters(self) -> None:

@@ -1,10 +1,32 @@
 """The checks on x and t that the min-plus nets and the solutions of `hjtorch.pde` share."""
 
 from collections.abc import Callable
+from functools import wraps
 from numbers import Real
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """For a method that iterates to a tolerance, which no graph can hold and torch.func cannot follow."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(wrapper)(*args, **kwargs)
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            raise NotImplementedError(
+                "This solution iterates to a tolerance, which torch.func and forward-mode AD cannot follow. "
+                "Pass a whole batch, and use .momentum, .time_derivative or torch.autograd.grad."
+            )
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def readable(tensor: Tensor) -> bool:
@@ -70,8 +92,8 @@ def forward_points(
 ) -> tuple[Tensor, Tensor, torch.Size]:
     """`flatten` for an initial-value problem."""
     rule = (
-        "t must not be negative, got {:.6g}. To run backwards from data at time T, solve with the Hamiltonian "
-        "(or flux) negated, and evaluate at T - t."
+        "t must not be negative, got {:.6g}. To run backwards from data at time T, solve with the "
+        "Hamiltonian (or flux) negated, and evaluate at T - t."
     )
     return flatten(x, t, dim, device, lambda t: t >= 0, rule, times)
 

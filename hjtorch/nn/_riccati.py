@@ -1,7 +1,7 @@
-"""The Riccati net of Darbon, Dower and Meng (2023), for linear-quadratic control with a min-plus terminal cost.
+"""The Riccati net of Darbon, Dower and Meng (2023), for optimal control with a min-plus terminal cost.
 
-In the coordinates z = (x, 1), each branch is a quadratic form z^T Q z / 2 with Q = [[P, q], [q^T, 2 r]], and the
-equations for P, q and r are one matrix Riccati equation for Q.
+In the coordinates z = (x, 1), each branch is a quadratic form z^T Q z / 2 with Q = [[P, q], [q^T, 2 r]],
+and the equations for P, q and r are one matrix Riccati equation for Q.
 """
 
 from bisect import bisect_right
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from hjtorch.nn._callables import Following
 from hjtorch.nn._minimum import check_branches, lowest_branch
-from hjtorch.nn._points import check_positive, flatten, readable
+from hjtorch.nn._points import check_positive, eager, flatten, readable
 from hjtorch.nn._runge_kutta import Step, integrate
 
 Coefficient = Tensor | Callable[[Tensor], Tensor]
@@ -28,10 +29,10 @@ class Trajectory(NamedTuple):
 
 
 class RiccatiHJ(nn.Module):
-    """V(x, t) = min_i {x^T P_i(t) x / 2 + q_i(t)^T x + r_i(t)}, the least cost from x at time t in [0, horizon].
+    """V(x, t) = min_i {x^T P_i(t) x / 2 + q_i(t)^T x + r_i(t)}, the least cost from x at a time t <= horizon.
 
-    The state obeys x' = A x + B u. The cost is the integral of ((x - reference)^T C (x - reference) + u^T R u) / 2
-    up to the horizon, plus min_i {x^T G_i x / 2 + a_i^T x + b_i} there. With M = B R^-1 B^T and p = grad V,
+    The state obeys x' = A x + B u, at a running cost of ((x - reference)^T C (x - reference) + u^T R u) / 2.
+    At the horizon it pays min_i {x^T G_i x / 2 + a_i^T x + b_i}. With M = B R^-1 B^T and p = grad V,
 
         -V_t + p^T M p / 2 - p^T A x - (x - reference)^T C (x - reference) / 2 = 0.
 
@@ -85,7 +86,8 @@ class RiccatiHJ(nn.Module):
                 setattr(self, name, value)
             else:
                 raise TypeError(f"{name} must be a tensor or a function of t, got {type(value).__name__}.")
-        self.reset_parameters()
+        if not self.a.is_meta:
+            self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -95,7 +97,7 @@ class RiccatiHJ(nn.Module):
 
     @classmethod
     def from_parameters(cls, *, G: Tensor, a: Tensor, b: Tensor, **problem: Any) -> Self:
-        """A net with trainable copies of G [m, n, n], a [m, n] and b [m]. The rest is as for the constructor."""
+        """A net with trainable copies of G [m, n, n], a [m, n] and b [m]. See `__init__` for the rest."""
         check_branches(G=G, a=a, b=b)
         net = cls(a.shape[1], len(a), device="meta", **problem)
         net.G, net.a, net.b = (nn.Parameter(part.detach().clone()) for part in (G, a, b))
@@ -119,6 +121,7 @@ class RiccatiHJ(nn.Module):
         """The index of the lowest branch, [...]: the terminal cost that the optimal path pays."""
         return self._evaluate(lambda z, product, rate, index: index, x, t)
 
+    @eager
     def trajectory(self, x: Tensor, t: float | Tensor = 0.0, *, samples: int = 101) -> Trajectory:
         """The optimal paths from x [..., n] at one time t, at `samples` even times up to the horizon."""
         z, time, shape = self._points(x, t)
@@ -158,7 +161,9 @@ class RiccatiHJ(nn.Module):
 
     def _coefficient(self, name: str, t: Tensor, *shape: int | None) -> Tensor | None:
         value = getattr(self, name)
-        value = value(t.to(self.a.dtype) if isinstance(value, nn.Module) else t) if callable(value) else value
+        if callable(value):
+            with Following(t):
+                value = value(t)
         if value is None:
             return None
         if (
@@ -174,7 +179,7 @@ class RiccatiHJ(nn.Module):
 
     def _matrices(self, t: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """A, M and C at time t in the coordinates z, and the gain from the momentum to minus the control."""
-        n, t = self.dim, t.cpu()
+        n, t = self.dim, t.to(self.a.device)
         drift, steering, cost = (self._coefficient(name, t, n, n) for name in "AMC")
         if steering is None:
             inputs = self._coefficient("B", t, n, None)
@@ -245,6 +250,7 @@ class RiccatiHJ(nn.Module):
         product, rate, index = (torch.cat(part)[order] for part in zip(*parts, strict=True))
         return product, rate, index
 
+    @eager
     def _evaluate(self, quantity: Callable[..., Tensor], x: Tensor, t: float | Tensor) -> Tensor:
         z, t, shape = self._points(x, t)
         result = quantity(z, *self._branches(self._solve(t), z, t))

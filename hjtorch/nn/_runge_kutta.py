@@ -61,6 +61,7 @@ def integrate(
         if time + length / 16 == time:
             break
     raise ArithmeticError(
-        f"The solution must stay finite over a time of {stop - start:.6g}, but after {time - start:.6g} it blows "
-        f"up, or needs more than {_MOST_STEPS} steps. Check that G and C are positive semidefinite, or shorten the horizon."
+        f"The solution must stay finite over a time of {stop - start:.6g}, but after {time - start:.6g} "
+        f"it blows up, or needs more than {_MOST_STEPS} steps. Check that G and C are positive semidefinite, "
+        "or shorten the horizon."
     )

@@ -6,15 +6,15 @@ neuron whose weight reached zero. Each of these changes the inverse by rank one 
 factorised, and a quadratic H is solved exactly in about as many iterations as the answer has neurons.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
 from hjtorch.functional import max_plus
-from hjtorch.pde._hopf import EPS, WORKSPACE, Maximiser, Problem, Rows, apply, combine, dot
+from hjtorch.pde._hopf import EPS, WORKSPACE, Maximiser, Problem, Rows, apply, dot
 
 # Curvature is measured over this share of the way to a neuron.
 _PROBE = 1e-4
@@ -31,6 +31,7 @@ class _Iterate(Rows):
     x: Tensor  # [B, d]
     times: Tensor  # [B, N]
     aim: Tensor  # [B], the gap at which to stop
+    steps: Tensor  # [B]
     trouble: Tensor  # [B], a fading count of extra line-search trials
     index: Tensor  # [B, K]
     weights: Tensor  # [B, K]; a place with weight 0 is free, and has zeros in `inverse`
@@ -44,8 +45,19 @@ class _Iterate(Rows):
         self.index, self.weights = pad(self.index, more), pad(self.weights, more)
         self.inverse = pad(self.inverse, more * 2)
 
+    def size(self) -> int:
+        width = self.index.shape[1]
+        return len(self) * width * max(width, self.x.shape[1])
+
     def cost(self, problem: Problem) -> Tensor:
         return dot(self.weights, problem.gamma.take(self.index))
+
+
+def _merge(parts: list[_Iterate]) -> _Iterate:
+    width = max(part.index.shape[1] for part in parts)
+    for part in parts:
+        part.widen(width)
+    return _Iterate(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def ascend(problem: Problem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[tuple[Tensor, Maximiser]]:
@@ -54,26 +66,45 @@ def ascend(problem: Problem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[
     momentum = problem.points[index]
     vertex = index[:, None], x.new_ones(len(x), 1), x.new_zeros(len(x), 1, 1), momentum
     rows = torch.arange(len(x), device=x.device)
-    cold = _Iterate(rows, x, times, aim, torch.zeros_like(aim), *vertex, *problem.tangent(momentum, times))
-    for start in _warm_starts(problem, cold) if len(x) >= _LARGE_BATCH else [cold]:
-        for state, gap, noise in _converge(problem, start):
-            value = dot(state.momentum, state.x) - state.cost(problem) - state.energy
-            plane = state.momentum[:, None], torch.ones_like(gap)[:, None]
-            yield state.rows, Maximiser(value, gap, noise, state.index, state.weights, state.momentum, *plane)
+    zeros = torch.zeros_like(aim)
+    model = problem.quadratic_model(*times.shape) or problem
+    cold = _Iterate(rows, x, times, aim, zeros, zeros, *vertex, *model.tangent(momentum, times))
+    answers = _converge(model, _warm_starts(model, cold) if len(x) >= _LARGE_BATCH else [cold])
+    if model is not problem:
+        answers = _converge(problem, (_resume(problem, state) for state in _gathered(answers)))
+    for state, gap, noise in answers:
+        value = dot(state.momentum, state.x) - state.cost(problem) - state.energy
+        plane = state.momentum[:, None], torch.ones_like(gap)[:, None]
+        yield state.rows, Maximiser(value, gap, noise, state.index, state.weights, state.momentum, *plane)
+
+
+def _gathered(answers: Iterable[tuple[_Iterate, Tensor, Tensor]]) -> Iterator[_Iterate]:
+    """The finished points, in parts that are large enough to be worth a product with all of p."""
+    parts: list[_Iterate] = []
+    for state, _, _ in answers:
+        parts.append(state)
+        if sum(part.size() for part in parts) > WORKSPACE // 2:
+            yield _merge(parts)
+            parts = []
+    if parts:
+        yield _merge(parts)
+
+
+def _resume(problem: Problem, state: _Iterate) -> _Iterate:
+    """A model only proposes. H itself gives the gap, and the iteration goes on where that is not closed."""
+    state.energy, state.slope = problem.tangent(state.momentum, state.times)
+    return state
 
 
 def _warm_starts(problem: Problem, cold: _Iterate) -> Iterator[_Iterate]:
     """The batch in parts, each point starting from the pilot whose answer serves it best, if one does."""
     sample = torch.randint(len(cold), (_PILOTS,), generator=torch.Generator().manual_seed(0), device="cpu")
-    parts = [
-        state[(gap <= torch.maximum(state.aim, noise)) & (state.times.sum(1) > 0)]
-        for state, gap, noise in _converge(problem, cold[sample.to(cold.rows.device)])
-    ]
-    width = max(part.index.shape[1] for part in parts)
-    for part in parts:
-        part.widen(width)
-    pilots = _Iterate(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
-    if len(pilots) == 0:
+    answers = _converge(problem, [cold[sample.to(cold.rows.device)]])
+    pilots = _merge([state[gap <= torch.maximum(state.aim, noise)] for state, gap, noise in answers])
+    pilots = pilots[pilots.times.sum(1) > 0]
+    width = pilots.index.shape[1]
+    # Nothing beats taking in just the right neurons, one a step.
+    if pilots.steps.sum() <= 1.3 * (pilots.weights > 0).sum():
         yield cold
         return
     duration, pilot_duration = cold.times.sum(1), pilots.times.sum(1)
@@ -87,41 +118,58 @@ def _warm_starts(problem: Problem, cold: _Iterate) -> Iterator[_Iterate]:
     order = pilots.weights.argsort(1, descending=True)
     pilots.index, pilots.weights = pilots.index.gather(1, order), pilots.weights.gather(1, order)
     pilots.inverse = pilots.inverse.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)
+    moved = "index", "weights", "inverse", "momentum", "energy", "slope"
     for part in rows.split(max(1, WORKSPACE // ((width + 1) * max(width + 1, cold.x.shape[1])))):
         own, start = cold[part], pilots[best[part]]
         start.widen(int((start.weights > 0).any(0).sum()))
         start.inverse *= (start.times.sum(1) / duration[part])[:, None, None]
         start.energy, start.slope = problem.tangent(start.momentum, own.times)
-        yield replace(start, rows=own.rows, x=own.x, times=own.times, aim=own.aim, trouble=own.trouble)
+        yield replace(own, **{name: getattr(start, name) for name in moved})
 
 
-def _converge(problem: Problem, start: _Iterate) -> Iterator[tuple[_Iterate, Tensor, Tensor]]:
-    """The points as they finish, with their gaps and the rounding errors of those."""
-    pending = [(0, start)] if len(start) else []
-    while pending:
-        iteration, state = pending.pop()
-        width = state.index.shape[1]
-        if len(state) > 1 and len(state) * width * max(width, state.x.shape[1]) > WORKSPACE:
-            pending += [(iteration, half) for half in state.halves()]
-            continue
-        foot = state.x - state.slope
-        best, winner = max_plus(foot, problem.points, problem.gamma, return_indices=True)
-        level = dot(state.momentum, foot) - state.cost(problem)
-        gap, noise = best - level, problem.rounding(state.x, state.slope, level)
-        going = (gap > torch.maximum(state.aim, noise)) & (state.trouble < _TOO_MUCH_TROUBLE)
-        going &= iteration < 50 + 12 * width
-        if not going.all():
-            rest = (~going).nonzero()[:, 0]
-            yield state[rest], gap[rest], noise[rest]
-            rest = going.nonzero()[:, 0]
-            state = state[rest]
-            foot, winner, level, gap, noise = (
-                a.index_select(0, rest) for a in (foot, winner, level, gap, noise)
-            )
-        if len(state):
-            atoms, scores = _admit(problem, state, foot, winner, level, gap)
-            _step(problem, state, atoms, scores, noise)
-            pending.append((iteration + 1, state))
+def _converge(problem: Problem, starts: Iterable[_Iterate]) -> Iterator[tuple[_Iterate, Tensor, Tensor]]:
+    """The points as they finish, with their gaps and the rounding errors of those.
+
+    An iteration has a fixed cost, so the stragglers of each part of the batch wait to go on together.
+    """
+    starts, pending, waiting = iter(starts), [], []
+    while True:
+        if not pending and (start := next(starts, None)) is not None:
+            pending.append(start)
+        if waiting and (not pending or sum(part.size() for part in waiting) > WORKSPACE // 2):
+            pending, waiting = [*pending, _merge(waiting)], []
+        if not pending:
+            return
+        state = pending.pop()
+        while len(state):
+            while len(state) > 1 and state.size() > WORKSPACE:
+                state, other = state.halves()
+                pending.append(other)
+            state = yield from _iterate(problem, state)
+            if 0 < state.size() < WORKSPACE // 4 and (pending or start is not None):
+                waiting.append(state)
+                break
+
+
+def _iterate(problem: Problem, state: _Iterate) -> Generator[tuple[_Iterate, Tensor, Tensor], None, _Iterate]:
+    """Yields the points that have finished, and returns the others a step further on."""
+    foot = state.x - state.slope
+    best, winner = max_plus(foot, problem.points, problem.gamma, return_indices=True)
+    level = dot(state.momentum, foot) - state.cost(problem)
+    gap, noise = best - level, problem.rounding(state.x, state.slope, level)
+    going = (gap > torch.maximum(state.aim, noise)) & (state.trouble < _TOO_MUCH_TROUBLE)
+    going &= state.steps < 50 + 12 * state.index.shape[1]
+    if not going.all():
+        rest = (~going).nonzero()[:, 0]
+        yield state[rest], gap[rest], noise[rest]
+        rest = going.nonzero()[:, 0]
+        state = state[rest]
+        foot, winner, level, gap, noise = (a.index_select(0, rest) for a in (foot, winner, level, gap, noise))
+    if len(state):
+        atoms, scores = _admit(problem, state, foot, winner, level, gap)
+        _step(problem, state, atoms, scores, noise)
+        state.steps = state.steps + 1
+    return state
 
 
 def _admit(
@@ -168,7 +216,7 @@ def _step(problem: Problem, state: _Iterate, atoms: Tensor, scores: Tensor, nois
     rise = dot(step, scores)
     fall, blocker = (step / state.weights).nan_to_num_(0, 0, -torch.inf).min(1)
     limit = 1 / (-fall).clamp_min(1e-100)
-    move = combine(step, atoms)
+    move = embedding_bag(state.index, problem.points, per_sample_weights=step, mode="sum")
     length, energy, slope, retries = _search(problem, state, move, rise, limit, noise)
 
     change = slope - state.slope

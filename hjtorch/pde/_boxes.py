@@ -1,8 +1,8 @@
 """Values of a convex solution at many points in few dimensions, from one solve for each box of a lattice.
 
 Hopf's maximiser at the centre of a box is a neuron, whose score is a lower bound everywhere. S less that
-score is convex, so in the box it is largest at a corner. Where upper bounds at the corners show it to be within
-the tolerance, the neuron serves every point of the box.
+score is convex, so in the box it is largest at a corner. Where upper bounds at the corners show it to be
+within the tolerance, the neuron serves every point of the box.
 """
 
 import itertools

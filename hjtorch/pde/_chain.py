@@ -1,6 +1,6 @@
 """Hamiltonians that change over time, and the deep ResNet of their characteristics.
 
-Each stage takes the last one's solution as its initial data: g_0 = J*, g_k = conv(g_{k-1} + t_k H_k), S = g_N*.
+Each stage starts from the last one's solution: g_0 = J*, g_k = conv(g_{k-1} + t_k H_k), S = g_N*.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.nn._callables import Function
-from hjtorch.nn._points import forward_points
+from hjtorch.nn._points import eager, forward_points
 from hjtorch.pde._flow import ConcaveFlow, Flow
 from hjtorch.pde._line import LineFlow
 from hjtorch.pde._solve import FLOWS, Convexity, HopfSolution
 
 
 class Chain(HopfSolution):
-    """The solution S(x, t) that `chain` returns. x is [..., n], and t >= 0 broadcasts with its leading shape."""
+    """The solution S(x, t) that `chain` returns. x is [..., n], and t >= 0 broadcasts with [...]."""
 
     switches: Tensor
 
@@ -35,8 +35,8 @@ class Chain(HopfSolution):
             a <= b < torch.inf for a, b in pairwise([0, *times])
         ):
             raise ValueError(
-                f"switches must be the {len(hamiltonians) - 1} times, in order and not negative, at which one of "
-                f"the {len(hamiltonians)} Hamiltonians gives way to the next, got {times}."
+                f"switches must be the {len(hamiltonians) - 1} times, in order and not negative, at which "
+                f"each Hamiltonian gives way to the next, got {times}."
             )
         super().__init__(initial, hamiltonians, convexities, tolerance)
         if initial.dim > 1 and ("convex", "concave") in pairwise(convexities):
@@ -62,10 +62,11 @@ class Chain(HopfSolution):
 
         return self._evaluate(rate, x, t)
 
+    @eager
     def characteristic(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The states of the deep ResNet, [..., N + 1, n]: the characteristic at 0, at each switch, and at t.
 
-        From the last to the first, block k subtracts t_k grad H_k(p_k), where t_k is the time spent in stage k.
+        From the last to the first, block k subtracts t_k grad H_k(p_k), with t_k the time spent in stage k.
         """
         x, times, _, shape = self._schedule(x, t)
         states, dtype = [x.double()], self._dtype(x)
@@ -108,6 +109,7 @@ class Chain(HopfSolution):
                 assert isinstance(flow, ConcaveFlow | LineFlow)
                 neurons = flow.advance(durations[stages])
 
+    @eager
     def _evaluate(self, quantity: Callable[..., Tensor], x: Tensor, t: float | Tensor) -> Tensor:
         x, times, stage, shape = self._schedule(x, t)
         rows, parts = [], []
@@ -140,10 +142,10 @@ def chain(
     convexity: Convexity | Sequence[Convexity],
     tolerance: float = 1e-6,
 ) -> Chain:
-    """The viscosity solution for a Hamiltonian that is hamiltonians[0] until switches[0], then the next, and so on.
+    """The viscosity solution under hamiltonians[0] until switches[0], then under the next, and so on.
 
-    The last holds for ever. `convexity` is one word, or one for each stage, as in `solve`. In one dimension any
-    sequence is solved; in more, concave stages followed by convex ones.
+    The last holds for ever. `convexity` is one word, or one for each stage, as in `solve`. In one dimension
+    any sequence is solved; in more, concave stages followed by convex ones.
 
     >>> absolute = MaxPlusHJ.from_parameters(p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2))
     >>> stages = [lambda p: 1 - p.abs().sum(-1), lambda p: p.abs().sum(-1) - 1]

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from hjtorch.nn._callables import Function, bends, call, chords, hold, require_finite
-from hjtorch.nn._points import forward_points
+from hjtorch.nn._points import eager, forward_points
 from hjtorch.pde._line import LineFlow
 
 # The tolerance for S, as a share of t times the flux's range. A shock is misplaced by about as much.
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-7
 
 
 class EntropySolution(nn.Module):
@@ -36,10 +36,11 @@ class EntropySolution(nn.Module):
             )
         if not (states.isfinite().all() and jumps.isfinite().all() and (jumps.diff() > 0).all()):
             raise ValueError(
-                f"states and jumps must be finite, and jumps increasing, got {states.tolist()} and {jumps.tolist()}."
+                f"states and jumps must be finite, and jumps increasing, got {states} and {jumps}."
             )
         self._sign(states.detach().double())
 
+    @eager
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         points, times, shape = forward_points(x[..., None] if isinstance(x, Tensor) else x, t, 1, None)
         points, times = points.double(), times.double()
@@ -68,7 +69,7 @@ class EntropySolution(nn.Module):
 
     @torch.no_grad()
     def _sign(self, states: Tensor) -> int:
-        """1, or -1 to solve for -u under the flux -flux(-u): whichever makes the data rise or the flux convex."""
+        """1, or -1 to solve for -u under the flux -flux(-u): so that the data rise or the flux is convex."""
         self._heights(states)
         for sign in 1, -1:
             if (sign * states.diff() >= 0).all():
@@ -119,8 +120,8 @@ def entropy_solution(
 ) -> EntropySolution:
     """The entropy solution of u_t + flux(u)_x = 0 from a step function, as a module u(x, t).
 
-    u(., 0) is states[0] up to jumps[0], then states[1], and so on. `flux` acts elementwise on a tensor. It may
-    be any continuous function if the states only rise or only fall; otherwise it must be convex or concave.
+    u(., 0) is states[0] up to jumps[0], then states[1], and so on. `flux` acts elementwise on a tensor. It
+    may be any continuous function if the states only rise or only fall, and else must be convex or concave.
 
     >>> u = entropy_solution(lambda u: u * u / 2, states=[0, 1, 0], jumps=[0, 1])
     >>> u(torch.tensor([1.0, 2.5, 3.0]), 4.0)  # the fan x / t has caught the shock, now at sqrt(2 t)

@@ -18,7 +18,7 @@ class ConvexFlow(SearchFlow):
     @torch.no_grad()
     def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
         def each(x: Tensor, times: Tensor) -> Tensor:
-            size = max(1, 2 * WORKSPACE // problem.points.shape[1])
+            size = max(1, WORKSPACE // problem.points.shape[1])
             parts = zip(x.split(size), times.expand(len(x), -1).split(size), strict=True)
             return torch.cat([self.maximise(problem, x.double(), t).value for x, t in parts])
 
@@ -58,8 +58,8 @@ def maximise(problem: Problem, x: Tensor, times: Tensor, tolerance: float) -> Ma
     if excess.max() > 1:
         worst = int(excess.argmax())
         raise ArithmeticError(
-            f"Hopf's formula must be solved to a gap of {tolerance:.3g}, but stopped at {best.gap[worst]:.3g} for "
-            f"x = {describe(x[worst])}, t = {describe(times[worst])}. The Hamiltonian may not be convex there, "
-            "or may round its values coarsely; in that case pass a larger tolerance."
+            f"Hopf's formula must be solved to a gap of {tolerance:.3g}, but stopped at "
+            f"{best.gap[worst]:.3g} for x = {describe(x[worst])}, t = {describe(times[worst])}. The "
+            "Hamiltonian may not be convex there, or may round coarsely; then pass a larger tolerance."
         )
     return best

@@ -5,8 +5,8 @@ and a height w. A basis is k neurons and k planes, k <= d + 1, with the equation
 
     sum_i a_i = 1,    <v_r, sum_i a_i p_i> - w = c_r  for each plane r.
 
-Its multipliers mix the planes into one, so every basis gives an upper bound. Each pivot lowers it, by removing
-a negative weight or, if there is none, by adding a tangent plane. A piecewise linear H is solved exactly.
+Its multipliers mix the planes into one, so every basis gives an upper bound. Each pivot lowers it, by
+removing a negative weight or else by adding a tangent plane. A piecewise linear H is solved exactly.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,6 @@ _REFRESH = 24
 _REACH = 0.3
 # Smaller pivots are taken for the rounding of a zero, as duplicate and coplanar neurons give.
 _PIVOT = 1e-11
-STAT = [0, 0]
 
 
 @dataclass
@@ -94,8 +93,6 @@ def cut(
             _invert(state)
         if state.has_neuron.all(1).any():
             _widen(state)
-        STAT[0] += len(state)
-        STAT[1] += 1
         finished, answer = _iterate(problem, state, iteration, fast)
         if answer is not None:
             yield state.rows[finished], answer
@@ -124,7 +121,9 @@ def _invert(state: _Basis) -> None:
     planes, neurons = pad(state.has_plane, (1, 0), value=True), pad(state.has_neuron, (1, 0), value=True)
     used = planes[:, :, None] & neurons[:, None]
     free_pairs = ((~planes).cumsum(1) * ~planes)[:, :, None] == ((~neurons).cumsum(1) * ~neurons)[:, None]
-    state.inverse = (torch.linalg.inv_ex(_matrix(state).where(used, free_pairs)).inverse * used.mT).contiguous()
+    state.inverse = (
+        torch.linalg.inv_ex(_matrix(state).where(used, free_pairs)).inverse * used.mT
+    ).contiguous()
 
 
 def _solve(state: _Basis, refinements: int) -> tuple[Tensor, Tensor]:

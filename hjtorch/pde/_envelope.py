@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import Function, call, gradient, recording, variable
+from hjtorch.nn._callables import Function, call, gradient, recording, trainable_tensors, variable
 from hjtorch.pde._hopf import combine, dot
 
 
@@ -55,6 +55,11 @@ class Lagrangian:
         weights, shares, x, times, p, gamma, *trainable = inputs
         stand_ins = dict(zip(map(id, self.trainable), trainable, strict=True))
         momentum = mix(p, self.index, weights)
+        if stand_ins and {id(a) for a in trainable_tensors(self.hamiltonians, p[:2])} != set(stand_ins):
+            raise RuntimeError(
+                "hamiltonian must use the same tensors in the backward pass as in the forward one, but they "
+                "were replaced, as by torch.func.functional_call. Call backward before replacing them."
+            )
         probes = self.moving_probes(momentum)
         times = times.repeat_interleave(shares.shape[1], 0)
         heights = energy(self.hamiltonians, probes, times, stand_ins)

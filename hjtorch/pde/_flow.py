@@ -11,7 +11,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from hjtorch.functional import max_plus
 from hjtorch.nn._callables import Function, call, gradient_of, trainable_tensors
@@ -118,19 +117,13 @@ class SearchFlow(Flow):
 
     def _trainable(self, x: Tensor, times: Tensor) -> list[Tensor] | None:
         """The Hamiltonians' tensors that need a gradient, or None if nothing at all needs one."""
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            raise NotImplementedError(
-                "A solution for a convex or general Hamiltonian iterates to a tolerance, which torch.func and "
-                "forward-mode AD cannot follow. Pass a whole batch and use .momentum, .time_derivative or "
-                "torch.autograd.grad."
-            )
         if not torch.is_grad_enabled():
             return None
         found = trainable_tensors(self.hamiltonians, self.p[:2])
         return found if found or any(a.requires_grad for a in (x, times, self.p, self.gamma)) else None
 
     def _derive(self, result: Callable[..., Tensor], x: Tensor, times: Tensor) -> Tensor:
-        """result(maximiser, lagrangian, weights, shares, *data), over parts of the batch that bound memory."""
+        """result(maximiser, lagrangian, weights, shares, *data), in parts that bound the memory."""
         trainable = self._trainable(x, times)
 
         def whole(x: Tensor, times: Tensor) -> Tensor:

@@ -8,19 +8,20 @@ the duality gap.
 """
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import require_finite, value_and_gradient
+from hjtorch.nn._callables import recordable, require_finite, value_and_gradient
 
 EPS = torch.finfo(torch.float64).eps
 # The most numbers in any one working array.
-WORKSPACE = 2**21
+WORKSPACE = 2**22
 
 # (momenta [B, n], times [B, N]) -> sum_k t_k H_k, [B]
 Energy = Callable[[Tensor, Tensor], Tensor]
@@ -119,7 +120,7 @@ class Problem:
         return torch.addmv(score.abs(), x.abs() + slope.abs(), self.extent, beta=16 * EPS, alpha=16 * EPS)
 
     def tangent(self, momentum: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
-        """t H [B] and a subgradient of it [B, d]. A momentum at which autograd finds none is moved in place."""
+        """t H [B] and a subgradient of it [B, d]. Where autograd finds none, `momentum` is moved."""
         values, slopes = self._tangent(momentum, times)
         if not (values.sum() + slopes.sum()).isfinite():
             # sqrt(|p|^2) has no gradient at 0, and p log p none on the boundary: step inside by a hair.
@@ -135,10 +136,37 @@ class Problem:
     def _tangent(self, momentum: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         if self.basis is None:
             return value_and_gradient(self._energy, momentum, times)
-        size = max(1, 4 * WORKSPACE // self.basis.shape[1])
+        size = max(1, 2 * WORKSPACE // self.basis.shape[1])
         values, slopes = [], []
         for weights, t in zip(momentum.split(size), times.split(size), strict=True):
             value, slope = value_and_gradient(self._energy, weights @ self.basis, t)
             values.append(value)
             slopes.append(slope @ self.basis.T)
         return torch.cat(values), torch.cat(slopes)
+
+    def quadratic_model(self, count: int, times: int) -> "Problem | None":
+        """The same problem with no vector of length n in it, if H is quadratic and `count` points repay it.
+
+        The gradient of a quadratic is affine, so its values at the neurons give it for every mixture.
+        """
+        neurons = len(self.points)
+        if self.basis is None or self.basis.shape[1] < 256 or times * neurons > 8 * count:
+            return None
+        a, b = self.interior[:2]
+        line, each = torch.stack([a, (a + b) / 2, b]), torch.eye(times).to(a)
+        first, middle, last = self.tangent(line.repeat_interleave(times, 0), each.repeat(3, 1))[1].chunk(3)
+        if (first + last - 2 * middle).abs().max() >= 1e-9 * (first - last).abs().max():
+            return None
+        values, slopes = zip(
+            *(self.tangent(self.points.clone(), t.expand(neurons, -1)) for t in each), strict=True
+        )
+        model = copy(self)
+        model.basis, model._energy = None, partial(_quadratic, torch.stack(values), torch.stack(slopes))
+        return model
+
+
+def _quadratic(values: Tensor, slopes: Tensor, weights: Tensor, times: Tensor) -> Tensor:
+    """A sum of quadratics at weights [B, m], from their values [N, m] and slopes [N, m, m] at the neurons."""
+    values, slopes = recordable(values), recordable(slopes)
+    linear = values - slopes.diagonal(dim1=1, dim2=2) / 2
+    return dot(times, ((weights @ slopes / 2 + linear[:, None]) * weights).sum(2).T)

@@ -5,6 +5,7 @@ the solution by at most t times the height of that line above H. Nodes are added
 tolerance at the largest t of the call.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hjtorch.functional import max_plus
-from hjtorch.nn._callables import call, require_finite
+from hjtorch.nn._callables import call, require_finite, value_and_gradient
+from hjtorch.pde._envelope import energy
 from hjtorch.pde._flow import SearchFlow
 from hjtorch.pde._hopf import EPS, Maximiser, Problem
 from hjtorch.pde._neurons import to_numpy
@@ -62,7 +64,8 @@ class LineFlow(SearchFlow):
         foot_left, foot_right = slopes[cell + (node > corners[cell])], slopes[cell + 1]
 
         def speed(p: Tensor) -> Tensor:
-            return problem.tangent(p[:, None], times)[1][:, 0]
+            slope = value_and_gradient(partial(energy, self.hamiltonians), p[:, None], times)[1]
+            return slope[:, 0].nan_to_num(0, 1e100, -1e100)
 
         # The maximiser is next to the winner, on the side to which Hopf's objective rises.
         hair = 1e-11 * (corners[-1] - corners[0]) + 4 * EPS * node.abs()
@@ -139,7 +142,7 @@ class LineFlow(SearchFlow):
             count, error = count + len(found[-1]), max(error, float(above.masked_fill(coarse, 0).max()))
             left, right = left[coarse], right[coarse]
             pieces = (above[coarse] / allowed).sqrt().clamp_max(32).long() + 1
-            narrow = right - left < 8 * EPS * (span + left.abs())
+            narrow = right - left < 4 * EPS * (EPS * span + left.abs())
             if narrow.any():
                 raise ValueError(
                     f"hamiltonian must be continuous, but jumps by about {above[coarse][narrow][0]:.3g} at "
@@ -147,8 +150,8 @@ class LineFlow(SearchFlow):
                 )
             if count + int(pieces.sum()) > _MOST_NODES:
                 raise ValueError(
-                    f"A tolerance of {self.tolerance:.3g} at t = {horizon:.3g} must take at most {_MOST_NODES} "
-                    'neurons, but takes more. Pass a larger one, or convexity="convex" if that holds.'
+                    f"A tolerance of {self.tolerance:.3g} at t = {horizon:.3g} must take at most "
+                    f'{_MOST_NODES} neurons. Pass a larger one, or convexity="convex" if that holds.'
                 )
         p = torch.cat(found).unique()
         return Nodes(vertices, p, torch.searchsorted(corners, p, right=True) - 1, sample(p), error)

@@ -17,7 +17,7 @@ from hjtorch.nn._callables import (
     require_finite,
     value_and_gradient,
 )
-from hjtorch.nn._points import check_positive, forward_points, readable
+from hjtorch.nn._points import check_positive, eager, forward_points, readable
 from hjtorch.pde._convex import ConvexFlow
 from hjtorch.pde._flow import ConcaveFlow, Flow
 from hjtorch.pde._line import LineFlow
@@ -25,6 +25,10 @@ from hjtorch.pde._neurons import live_neurons, require_max_plus
 
 Convexity = Literal["convex", "concave", "neither"]
 FLOWS: dict[str, Callable[..., Flow]] = {"convex": ConvexFlow, "concave": ConcaveFlow, "neither": LineFlow}
+
+
+def listed(hamiltonian: Function | Sequence[Function]) -> list[Function]:
+    return list(hamiltonian) if isinstance(hamiltonian, Sequence | nn.ModuleList) else [hamiltonian]
 
 
 class HopfSolution(nn.Module):
@@ -73,19 +77,21 @@ class HopfSolution(nn.Module):
 
     @torch.no_grad()
     def _verify(self, theta: Tensor | None = None) -> None:
-        """Sample the Hamiltonians' convexity, at first and whenever their values at the neurons have changed."""
-        p = self.initial.p
-        if theta is None:
-            theta = torch.stack([call(h, p, "hamiltonian") for h in self.hamiltonians], 1)
+        """Sample the Hamiltonians' convexity, at first and whenever their values at the neurons change."""
         before = self._sampled_at
-        if before is not None and before.device == theta.device and torch.equal(before, theta):
-            return
+        if before is not None:
+            theta = self._theta() if theta is None else theta
+            if before.device == theta.device and torch.equal(before, theta):
+                return
         p = self._neurons()[0]
         remedy = 'Declare the convexity that it has; in one dimension, "neither" takes any.'
         for function, convexity in zip(self.hamiltonians, self.convexities, strict=True):
-            require_finite(call(function, p, "hamiltonian"), p, "hamiltonian")
             require_convexity(function, convexity, p, "hamiltonian", remedy, 4096 if before is None else 256)
-        self._sampled_at = theta.detach()
+        theta = self._theta() if theta is None else theta
+        self._sampled_at = require_finite(theta, self.initial.p, "hamiltonian").detach()
+
+    def _theta(self) -> Tensor:
+        return ConcaveFlow(self.initial.p, self.initial.gamma, self.hamiltonians, 0.0).theta
 
     def _dtype(self, x: Tensor) -> torch.dtype:
         return torch.promote_types(x.dtype, self.initial.p.dtype)
@@ -101,14 +107,14 @@ class Solution(HopfSolution):
     def __init__(
         self, initial: MaxPlusHJ, hamiltonian: Function | Sequence[Function], convexity: str, tolerance: float
     ) -> None:
-        several = isinstance(hamiltonian, list | tuple | nn.ModuleList)
-        functions = list(hamiltonian) if several else [hamiltonian]  # type: ignore[arg-type]
+        functions = listed(hamiltonian)
+        several = not functions or functions[0] is not hamiltonian
         if several and convexity == "neither":
             raise ValueError(
-                'convexity must be "convex" or "concave" for several Hamiltonians, got "neither". Other flows '
-                "need not commute: pde.commute tells, and pde.chain runs them in a given order."
+                'convexity must be "convex" or "concave" for several Hamiltonians, got "neither". Other '
+                "flows need not commute: pde.commute tells, and pde.chain runs them in a given order."
             )
-        super().__init__(initial, functions, [convexity] * len(functions), tolerance)  # type: ignore[arg-type]
+        super().__init__(initial, functions, [convexity] * len(functions), tolerance)
         self.times = len(functions) if several else None
 
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
@@ -127,7 +133,7 @@ class Solution(HopfSolution):
     def foot(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The ResNet block u = x - t grad H(p), [..., n]: where the characteristic through (x, t) starts.
 
-        Then S(x, t) = J(u) + <p, x - u> - t H(p). At a kink of H, the subgradient is one that makes this hold.
+        Then S(x, t) = J(u) + <p, x - u> - t H(p). At a kink of H, grad H is a subgradient for which it holds.
         """
         return self._evaluate(lambda flow, x, t: x - (t[:, :, None] * flow.velocities(x, t)).sum(1), x, t)
 
@@ -160,12 +166,15 @@ class Solution(HopfSolution):
         if self.convexities[0] == "concave":
             result = quantity(self._net(dtype), x.to(dtype), times.to(dtype))
         else:
-            if readable(x):
-                self._verify()
-            result = quantity(
-                FLOWS[self.convexities[0]](*self._neurons(), self.hamiltonians, self.tolerance), x, times
-            )
+            result = self._search(quantity, x, times)
         return result.to(dtype).reshape(shape + result.shape[1:])
+
+    @eager
+    def _search(self, quantity: Callable[[Flow, Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
+        self._verify()
+        return quantity(
+            FLOWS[self.convexities[0]](*self._neurons(), self.hamiltonians, self.tolerance), x, times
+        )
 
 
 def solve(

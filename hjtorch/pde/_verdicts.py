@@ -16,7 +16,7 @@ from hjtorch.pde._envelope import mix
 from hjtorch.pde._equation import conjugate, mixtures
 from hjtorch.pde._line import lower_hull
 from hjtorch.pde._neurons import Neurons, live_neurons, require_max_plus, to_numpy
-from hjtorch.pde._solve import Convexity, solve
+from hjtorch.pde._solve import Convexity, listed, solve
 
 _SAMPLED_CELLS = 256
 
@@ -55,7 +55,7 @@ def solves(
     No (proved): at p = (0) the Hamiltonian is 0, below the layer's own 0.5.
     """
     require_max_plus(layer, "layer")
-    functions = list(hamiltonian) if isinstance(hamiltonian, Sequence) else [hamiltonian]
+    functions = listed(hamiltonian)
     if len(functions) != (layer.times or 1):
         raise ValueError(
             f"hamiltonian must be one function for each of {layer.times or 1} times, got {len(functions)}."
@@ -100,8 +100,8 @@ def _at_neurons(layer: MaxPlusHJ, names: Tensor, functions: Sequence[Function]) 
         excess = (values - theta).abs() - _allowance(layer, theta)
         if excess.max() > 0:
             j = int(excess.argmax())
-            reason = f"neuron {int(names[j])} has theta = {theta[j]:.9g}, but the Hamiltonian there is {values[j]:.9g}."
-            return Verdict(False, True, reason)
+            reason = f"the Hamiltonian is {values[j]:.9g} at neuron {int(names[j])}"
+            return Verdict(False, True, f"{reason}, whose theta is {theta[j]:.9g}.")
     return None
 
 
@@ -129,8 +129,8 @@ def _solves_one(layer: MaxPlusHJ, function: Function, convexity: str) -> Verdict
         excess = own - values - _allowance(layer, own)
         if excess.max() > 0:
             j = int(excess.argmax())
-            reason = f"at p = {describe(points[j])} the Hamiltonian is {values[j]:.6g}, below the layer's own {own[j]:.6g}."
-            return Verdict(False, True, reason)
+            reason = f"at p = {describe(points[j])} the Hamiltonian is {values[j]:.6g}"
+            return Verdict(False, True, f"{reason}, below the layer's own {own[j]:.6g}.")
     if complete and (convexity == "convex" or len(p) == 1):
         return Verdict(
             True, True, "the Hamiltonian is convex and meets the layer's own at every cell's centre."
@@ -193,19 +193,23 @@ def commute(
             x = _places(initial, functions, s + t)
             value = forwards(x, s + t)
             if initial.dim == 1:
-                other = chain(initial, functions[::-1], [t], convexity=kinds[::-1], tolerance=tolerance / 10)(x, s + t)
+                other = chain(initial, functions[::-1], [t], convexity=kinds[::-1], tolerance=tolerance / 10)(
+                    x, s + t
+                )
             else:
                 other = _joint_objective(initial, functions, (s, t), x, forwards.momentum(x, s + t))
             difference = (other - value).abs()
             k = int(difference.argmax())
             if difference[k] > tolerance + 1e-12 * value.abs().max():
-                reason = f"the order of flow {i} for {s:g} and flow {j} for {t:g} matters at x = {describe(x[k])}."
+                reason = (
+                    f"the order of flow {i} for {s:g} and flow {j} for {t:g} matters at x = {describe(x[k])}."
+                )
                 return Verdict(False, initial.dim == 1, reason)
     return Verdict(True, False, "each pair of flows gave the same values in both orders.")
 
 
 def _places(initial: MaxPlusHJ, functions: Sequence[Function], time: float) -> Tensor:
-    """Points on the kinks of the initial data, where the order of flows shows, and near them at many scales."""
+    """Points at many scales about the kinks of the initial data, where the order of flows shows."""
     p, gamma = initial.p, initial.gamma
     generator = torch.Generator().manual_seed(0)
     count = 1024 if initial.dim == 1 else max(8, min(128, 2**20 // initial.dim))

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from hjtorch.nn import LaxOleinikHJ, LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.nn._callables import Function, call, describe, gradient, hold, recording, variable
 from hjtorch.nn._lax_oleinik import cole_hopf_net
-from hjtorch.nn._points import check_positive, forward_points
+from hjtorch.nn._points import check_positive, eager, forward_points
 
 _MOST_NEURONS = 2**22
-# In units of the heat kernel's width sqrt(eps t): the first lattice's spacing, and its margin about the points.
+# In units of the heat kernel's width sqrt(eps t): the first lattice's spacing, and its margin.
 _SPACING, _MARGIN = 0.7, 8.0
 
 
 class ColeHopfSolution(nn.Module):
-    """The solution S(x, t) that `cole_hopf` returns. x is [..., n], and t >= 0 broadcasts with its leading shape."""
+    """The solution S(x, t) that `cole_hopf` returns. x is [..., n], and t >= 0 broadcasts with [...]."""
 
     def __init__(self, initial: Function, eps: float, tolerance: float) -> None:
         super().__init__()
@@ -42,13 +42,14 @@ class ColeHopfSolution(nn.Module):
     def extra_repr(self) -> str:
         return f"eps={self.eps}, tolerance={self.tolerance}"
 
+    @eager
     def _evaluate(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
         dim = x.shape[-1] if isinstance(x, Tensor) and x.ndim else 1
         points, times, shape = forward_points(x, t, dim, None)
         if dim > 3:
             raise ValueError(
-                f"x must have shape [..., n] with n at most 3, as the net is a lattice, got {list(x.shape)}. In one "
-                "dimension pass x[..., None]; in many, give hjtorch.nn.LaxOleinikHJ samples of your own."
+                f"x must have shape [..., n] with n at most 3, got {list(x.shape)}: the net is a lattice. In "
+                "one dimension pass x[..., None]; in many, give hjtorch.nn.LaxOleinikHJ samples of your own."
             )
         points, times = points.double(), times.double().expand(len(points), 1)
         finite = points.isfinite().all(1) & times[:, 0].isfinite()
@@ -59,7 +60,7 @@ class ColeHopfSolution(nn.Module):
         pending = [(finite & started).nonzero()[:, 0]]
         while pending and len(at := pending.pop()):
             own, own_times = points[at], times[at]
-            if (half := self._split(own.detach(), own_times.detach()[:, 0])) is not None:
+            if (half := self._split(quantity, own.detach(), own_times.detach()[:, 0])) is not None:
                 pending += [at[half], at[~half]]
                 continue
             rows.append(at)
@@ -67,16 +68,25 @@ class ColeHopfSolution(nn.Module):
         result = torch.cat(parts)[torch.cat(rows).argsort()]
         return result.to(x.dtype).reshape(shape + result.shape[1:])
 
-    def _split(self, x: Tensor, t: Tensor) -> Tensor | None:
+    def _split(self, quantity: str, x: Tensor, t: Tensor) -> Tensor | None:
         """Half of the points, if one lattice would be too fine for the latest or too wide for the nearest."""
         earliest, latest = t.aminmax()
         if latest > 16 ** (1 / x.shape[1]) * earliest:
             return t < (earliest.sqrt() * latest.sqrt())
         low, high = x.aminmax(dim=0)
         axis = int((high - low).argmax())
-        if (high - low)[axis] > (512, 48, 16)[x.shape[1] - 1] * (self.eps * earliest).sqrt():
+        width, extent = math.sqrt(self.eps * earliest), float((high - low)[axis])
+        cancels = (
+            extent > 16 * width and self._rounding(quantity, extent, float(earliest), 0) > self.tolerance
+        )
+        if cancels or extent > (512, 48, 16)[x.shape[1] - 1] * width:
             return x[:, axis] <= (low[axis] + (high - low)[axis] / 2.001)
         return None
+
+    def _rounding(self, quantity: str, reach: float, t: float, size: float) -> float:
+        """A bound on a net's rounding error: its scores are as large as reach^2 / t, and cancel."""
+        order = {"value": 0, "momentum": 1}.get(quantity, 2)
+        return 2e-16 * (reach**2 / t + size) / (self.eps * t) ** (order / 2)
 
     def _converged(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
         """Widen the lattice until that changes nothing, then refine it until that changes nothing."""
@@ -93,18 +103,19 @@ class ColeHopfSolution(nn.Module):
             return bool(((a - b).abs() <= (self.tolerance + rounding) * (1 + b.abs())).all())
 
         with torch.no_grad():
-            # A kernel's own width is no bound: steep data pull weight from afar. Only its logarithm shows that.
+            # Steep data pull weight from afar. S / eps is the logarithm of the total weight.
             narrow = net(spacing, margin, "value")
             while not close(narrow / self.eps, (wide := net(spacing, 2 * margin, "value")) / self.eps, 1e-14):
                 narrow, margin = wide, 2 * margin
             margin *= 1.25
             coarse = narrow if quantity == "value" else net(spacing, margin, quantity)
-        # Sums that rounding has spoilt would never agree: see `cole_hopf_net` for the terms that cancel.
-        order = {"value": 0, "momentum": 1}.get(quantity, 2)
-        reach = float((high - low).max()) + margin
-        rounding = (
-            1e-15 * (reach**2 / earliest + float(narrow.abs().max())) / (self.eps * earliest) ** (order / 2)
+        rounding = self._rounding(
+            quantity, float((high - low).max()) + margin, earliest, float(narrow.abs().max())
         )
+        if rounding > max(1e-3, self.tolerance) * (1 + coarse.abs().max()):
+            raise ValueError(
+                f"t must be 0, or large enough that rounding leaves the {quantity}, got {earliest:.3g}."
+            )
         agreed = 0
         while True:
             spacing *= 0.618  # no two lattices meet a kink of the data in the same way
@@ -119,8 +130,9 @@ class ColeHopfSolution(nn.Module):
         first, counts = (low / spacing).floor(), ((high - low) / spacing + 3).tolist()
         if math.prod(counts) > _MOST_NEURONS:
             raise ValueError(
-                f"The Cole-Hopf integral must reach a tolerance of {self.tolerance:.3g} on {_MOST_NEURONS} neurons, "
-                "but does not. Either it diverges, or initial is too rough for this eps and t: pass a larger tolerance."
+                f"The Cole-Hopf integral must reach a tolerance of {self.tolerance:.3g} on {_MOST_NEURONS} "
+                "neurons, but does not. Either it diverges, or initial is too rough for this eps and t; then "
+                "pass a larger tolerance."
             )
         axes = [
             (start + torch.arange(int(count)).to(low)) * spacing
@@ -162,9 +174,9 @@ class ColeHopfSolution(nn.Module):
 
 
 def cole_hopf(initial: Function, *, eps: float, tolerance: float = 1e-6) -> ColeHopfSolution:
-    """The solution of S_t + |grad S|^2 / 2 = (eps / 2) laplacian S with S(., 0) = initial, as a module S(x, t).
+    """The solution of S_t + |grad S|^2 / 2 = (eps / 2) laplacian S with S(., 0) = initial, as a module.
 
-    `initial` maps [..., n] to [...] for n up to 3, and need not be convex. Each call lays smooth `LaxOleinikHJ`
+    `initial` maps [..., n] to [...] for n up to 3, and need not be convex. Each call lays Cole-Hopf
     nets on lattices about its points, and widens and refines them until the result changes by less than
     `tolerance` times (1 + its size). For analytic data it is then usually exact to rounding.
 

@@ -36,7 +36,7 @@ def huber(x, t):
 
 
 def march(values, hamiltonian, grid, time, speed=2.5):
-    """The monotone Lax-Friedrichs scheme on an even grid, for |H'| <= speed. It converges to the viscosity solution.
+    """The monotone Lax-Friedrichs scheme for |H'| <= speed, which converges to the viscosity solution.
 
     Differences of its values are the finite-volume scheme of that name for the conservation law.
     """

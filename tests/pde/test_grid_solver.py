@@ -1,4 +1,4 @@
-"""Against hj-reachability: its error must shrink with its grid, towards our solution and not the naive net."""
+"""Against hj-reachability: as its grid is refined it must approach our solution, and not the naive net."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,9 @@ def differences(initial, solutions, hamiltonian, dim, sizes, speed):
         x = grid_points(dim, size, 3.0).double()
         values = solve_on_grid(initial(x), hamiltonian, 3.0, 0.5, "low", speed)
         middle = (x.abs() <= 1.5).all(-1)
-        result.append([(solution(x[middle], 0.5) - values[middle]).abs().max().item() for solution in solutions])
+        result.append(
+            [(solution(x[middle], 0.5) - values[middle]).abs().max().item() for solution in solutions]
+        )
     return np.transpose(result)
 
 
@@ -57,7 +59,12 @@ def test_the_lax_oleinik_nets():
     u = grid_points(1, 4001, 4.0).double()
     first = LaxOleinikHJ.from_parameters(u=u, a=waves(u))
     v = torch.tensor([[-1.0], [1.0]]).double()
-    second = ConcaveLaxOleinikHJ.from_parameters(v=v, b=torch.zeros(2).double(), initial=lambda x: -kinetic(x))
-    for initial, layer, hamiltonian in (waves, first, lambda p: (p * p).sum(-1) / 2), (second, second, lambda p: abs(p).sum(-1)):
+    second = ConcaveLaxOleinikHJ.from_parameters(
+        v=v, b=torch.zeros(2).double(), initial=lambda x: -kinetic(x)
+    )
+    for initial, layer, hamiltonian in (
+        (waves, first, lambda p: (p * p).sum(-1) / 2),
+        (second, second, lambda p: abs(p).sum(-1)),
+    ):
         ((coarse, fine),) = differences(initial, [layer], hamiltonian, 1, (101, 1601), 1.0)
         assert fine < min(coarse / 3, 0.01)

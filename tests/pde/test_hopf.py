@@ -46,7 +46,9 @@ def awkward_net(kind):
 
 
 @pytest.mark.parametrize("name", HAMILTONIANS)
-@pytest.mark.parametrize("kind", ["more neurons", "more dimensions", "duplicates", "lattice", "flat in a plane"])
+@pytest.mark.parametrize(
+    "kind", ["more neurons", "more dimensions", "duplicates", "lattice", "flat in a plane"]
+)
 @torch.no_grad()
 def test_hopf_meets_lax_oleinik(name, kind):
     """Any momentum gives a lower bound and any foot an upper one. Both are recomputed here."""
@@ -67,7 +69,9 @@ def test_huber(device, dtype, t):
     x = ((4 * torch.randn(6, 50, 3)).round() * min(t, 1) / 4).to(device, dtype)
     torch.testing.assert_close(solution(x, t), huber(x, t), atol=1e-6, rtol=1e-6 * (dtype == torch.float32))
     torch.testing.assert_close(solution.momentum(x, t), (x / t).clamp(-1, 1), atol=1e-5, rtol=0)
-    torch.testing.assert_close(solution.time_derivative(x, t), -kinetic((x / t).clamp(-1, 1)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        solution.time_derivative(x, t), -kinetic((x / t).clamp(-1, 1)), atol=1e-5, rtol=0
+    )
     assert (solution.gap(x, t) <= 1e-6).all()
 
 
@@ -128,7 +132,9 @@ def test_a_hamiltonian_that_is_flat_in_some_directions():
 def test_two_derivatives_in_everything(name, dim, convexity):
     """Against differences along a random direction in x, t, the neurons, and a shift that moves H's kinks."""
     initial, shift = random_net(dim, 4), (torch.randn(dim).double() / 9).requires_grad_()
-    solution = pde.solve(initial, lambda p: HAMILTONIANS[name][0](p - shift), convexity=convexity, tolerance=1e-10)
+    solution = pde.solve(
+        initial, lambda p: HAMILTONIANS[name][0](p - shift), convexity=convexity, tolerance=1e-10
+    )
     x, t = torch.randn(8, dim).double().requires_grad_(), (3 * torch.rand(8) + 1).double().requires_grad_()
     inputs = [x, t, initial.p, initial.gamma, shift]
     direction = [torch.randn_like(a) for a in inputs]
@@ -151,7 +157,9 @@ def test_two_derivatives_in_everything(name, dim, convexity):
 def test_a_third_derivative():
     """For J = |x| and H = p^4 / 4 the momentum in the fan is the cube root of x / t."""
     x = tensor([[0.3]]).requires_grad_()
-    derivative = pde.solve(one_norm(1), lambda p: p[..., 0] ** 4 / 4, convexity="convex", tolerance=1e-12)(x, 1.0)
+    derivative = pde.solve(one_norm(1), lambda p: p[..., 0] ** 4 / 4, convexity="convex", tolerance=1e-12)(
+        x, 1.0
+    )
     for _ in range(3):
         (derivative,) = torch.autograd.grad(derivative.sum(), x, create_graph=True)
     assert derivative.item() == pytest.approx(-2 / 9 * 0.3 ** (-5 / 3))
@@ -164,3 +172,22 @@ def test_a_gap_that_cannot_be_closed_is_an_error():
     solution = pde.solve(random_net(2, 6), coarse, convexity="convex", tolerance=1e-14)
     with pytest.raises(ArithmeticError, match="larger tolerance"):
         solution(torch.randn(4, 2).double(), 10.0)
+
+
+def test_weights_that_were_swapped_out_before_backward_are_an_error():
+    hamiltonian = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Softplus())
+    solution = pde.solve(one_norm(2), hamiltonian, convexity="convex")
+    swapped = {name: 2 * value for name, value in solution.named_parameters()}
+    value = torch.func.functional_call(solution, swapped, (torch.zeros(2).double(), 1.0))
+    with pytest.raises(RuntimeError, match="same tensors"):
+        value.backward()
+
+
+@torch.no_grad()
+def test_nearly_parallel_planes_at_a_late_time():
+    """Soft thresholding gives the answer for J = |x|_1; the turn keeps the kinks off the axes."""
+    turn = torch.linalg.qr(torch.randn(3, 3).double()).Q
+    initial = net(one_norm(3).p @ turn, torch.zeros(8))
+    solution = pde.solve(initial, lambda p: HAMILTONIANS["elastic"][0](p @ turn.T), convexity="convex")
+    x, t = 1e6 * torch.randn(8, 3).double(), 1e6
+    torch.testing.assert_close(solution(x @ turn, t), huber((x.abs() - t).relu(), t), atol=1e-5, rtol=0)

@@ -24,7 +24,12 @@ class Scaled(nn.Module):
 def build(kind, initial=None):
     initial = random_net(1, 6) if initial is None else initial
     if kind == "chain":
-        return pde.chain(initial, [Scaled(1), Scaled(-1), torch.sin], [0.3, 0.6], convexity=["convex", "concave", "neither"])
+        return pde.chain(
+            initial,
+            [Scaled(1), Scaled(-1), torch.sin],
+            [0.3, 0.6],
+            convexity=["convex", "concave", "neither"],
+        )
     return pde.solve(initial, Scaled(-1 if kind == "concave" else 1), convexity=kind)
 
 
@@ -101,10 +106,19 @@ def test_built_on_the_meta_device():
     torch.testing.assert_close(empty(x, 1.0), solution(x, 1.0))
 
 
+@pytest.mark.parametrize("kind", ["concave", "convex"])
+def test_compiled(kind):
+    solution, x = build(kind), torch.randn(5, 1).double()
+    compiled = torch.compile(solution, backend="eager", fullgraph=kind == "concave")
+    torch.testing.assert_close(compiled(x, 1.0), solution(x, 1.0))
+
+
 def test_transforms_work_on_a_net_and_are_refused_on_a_search():
     x = torch.randn(5, 1).double()
     concave = build("concave")
-    torch.testing.assert_close(torch.vmap(torch.func.grad(lambda x: concave(x, 1.0)))(x), concave.momentum(x, 1.0))
+    torch.testing.assert_close(
+        torch.vmap(torch.func.grad(lambda x: concave(x, 1.0)))(x), concave.momentum(x, 1.0)
+    )
     convex = build("convex")
     with pytest.raises(NotImplementedError, match="momentum"):
         torch.func.grad(lambda x: convex(x, 1.0))(x[0])
@@ -119,6 +133,7 @@ def test_transforms_work_on_a_net_and_are_refused_on_a_search():
         (lambda p: kinetic(p.detach()), "convex", "bypasses"),
         (lambda p: p.norm(), "convex", "last axis"),
         (lambda p: -p.sqrt().sum(-1), "convex", "must be finite"),
+        (lambda p: p.square_().sum(-1), "convex", "in-place"),
         (kinetic, "neither", "needs one dimension"),
         (kinetic, "Convex", "convexity must be"),
         ([kinetic, kinetic], "neither", "need not commute"),

@@ -53,7 +53,11 @@ def test_the_solution_is_hopfs_formula_and_jointly_convex():
 
 @pytest.mark.parametrize(
     ("change", "solved"),
-    [(lambda p: 0.3 * (1 - p**2), True), (lambda p: -0.3 * (1 - p**2), False), (lambda p: 0.3 + 0 * p, False)],
+    [
+        (lambda p: 0.3 * (1 - p**2), True),
+        (lambda p: -0.3 * (1 - p**2), False),
+        (lambda p: 0.3 + 0 * p, False),
+    ],
 )
 def test_other_hamiltonians_must_touch_at_the_neurons_and_lie_above(change, solved):
     """Theorem 1 (ii), in both directions."""
@@ -142,7 +146,9 @@ def test_the_gradient_map_is_the_entropy_solution(shift):
 def viscous_residual(layer, x, t):
     value = layer(x, t)
     momentum, rate = torch.autograd.grad(value.sum(), (x, t), create_graph=True)
-    laplacian = sum(torch.autograd.grad(momentum[:, k].sum(), x, retain_graph=True)[0][:, k] for k in range(3))
+    laplacian = sum(
+        torch.autograd.grad(momentum[:, k].sum(), x, retain_graph=True)[0][:, k] for k in range(3)
+    )
     return (rate - kinetic(momentum) - layer.eps / 2 * laplacian).abs().max()
 
 
@@ -151,7 +157,9 @@ def test_the_smooth_net_solves_the_viscous_equation_and_tends_to_the_max_plus_ne
     p, gamma = torch.randn(10, 3).double(), torch.randn(10).double()
     x, t = torch.randn(20, 3).double().requires_grad_(), torch.rand(20).double().requires_grad_()
     assert viscous_residual(ViscousHJ.from_parameters(p=p, gamma=gamma, eps=0.3), x, t) < 1e-12
-    assert viscous_residual(LogSumExpHJ.from_parameters(p=p, gamma=gamma, theta=kinetic(p), eps=0.3), x, t) > 0.1
+    assert (
+        viscous_residual(LogSumExpHJ.from_parameters(p=p, gamma=gamma, theta=kinetic(p), eps=0.3), x, t) > 0.1
+    )
     for eps in 1.0, 1e-2, 1e-6:
         smooth = ViscousHJ.from_parameters(p=p, gamma=gamma, eps=eps)
         limit = pde.inviscid_limit(smooth)
@@ -169,11 +177,16 @@ def test_multi_time_solutions_solve_every_equation(convexity):
     moved = (x.abs() - sign * t[:, 1:]).relu()
     exact = huber(moved, t[:, :1]) if sign == 1 else (moved + t[:, :1] / 2).sum(1)
     torch.testing.assert_close(solution(x, t), exact, atol=1e-6, rtol=0)
-    torch.testing.assert_close(solution.time_derivative(x, t), torch.autograd.grad(exact.sum(), t)[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        solution.time_derivative(x, t), torch.autograd.grad(exact.sum(), t)[0], atol=1e-4, rtol=0
+    )
     verdict = pde.commute(one_norm(2), pair, convexity=convexity)
     assert verdict.ok and verdict.proved
     if convexity == "concave":
-        assert pde.solves(solution.as_layer(), pair) and pde.solves(solution.as_layer(), pair, convexity="concave").proved
+        assert (
+            pde.solves(solution.as_layer(), pair)
+            and pde.solves(solution.as_layer(), pair, convexity="concave").proved
+        )
 
 
 @pytest.mark.parametrize("dim", [1, 2])
@@ -190,7 +203,9 @@ def test_flows_need_not_commute(dim):
         with pytest.raises(ValueError, match="must not follow"):
             pde.chain(one_norm(dim), pair[::-1], [1], convexity=kinds[::-1])
         return
-    assert pde.chain(one_norm(1), pair[::-1], [1], convexity=kinds[::-1])(origin, 2).item() == pytest.approx(0, abs=1e-6)
+    assert pde.chain(one_norm(1), pair[::-1], [1], convexity=kinds[::-1])(origin, 2).item() == pytest.approx(
+        0, abs=1e-6
+    )
     layer = net([-1, 0, 1], [0, 0, 0], [[0, 0], [1, -1], [0, 0]])
     assert layer(origin, tensor([1, 1])) == 0
     assert not pde.solves(layer, pair)
@@ -211,7 +226,9 @@ def test_the_deep_chain_follows_characteristics(dim, signs):
     """Along one, S grows by the action of each stage."""
     scales, initial = tensor(signs) * tensor([1, 0.5, 2]), random_net(dim, 8)
     stages = [lambda p, scale=scale: scale * kinetic(p) for scale in scales]
-    solution = pde.chain(initial, stages, [0.5, 1.2], convexity=["convex" if s > 0 else "concave" for s in signs])
+    solution = pde.chain(
+        initial, stages, [0.5, 1.2], convexity=["convex" if s > 0 else "concave" for s in signs]
+    )
     x, t = 2 * torch.randn(20, dim).double(), 2 * torch.rand(20).double()
     spent = (t[:, None] - tensor([0, 0.5, 1.2])).clamp(tensor(0), tensor([0.5, 0.7, 9]))
     states = solution.characteristic(x, t)

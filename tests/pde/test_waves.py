@@ -64,6 +64,13 @@ def test_finite_volumes_converge_to_the_entropy_solution(flux, states, jumps):
     assert errors[1] < min(0.6 * errors[0], 0.015)
 
 
+def test_a_flux_with_an_infinite_slope():
+    x = tensor([0.4, 0.6, 5, 100])
+    torch.testing.assert_close(
+        pde.riemann(torch.sqrt, 1, 0)(x, 1.0), (0.25 / x**2).clamp_max(1), atol=1e-6, rtol=0
+    )
+
+
 def test_an_entropy_solution_is_a_module():
     u, x = pde.riemann(burgers, -1, 1), torch.randn(5)
     other = pde.riemann(burgers, 3, 2)
@@ -87,7 +94,9 @@ def cosine(x):
 def test_basdevant_steepest_slope():
     u, eps = torch.linspace(-3, 3, 513, dtype=torch.float64)[:, None], 2 * NU
     for solution in LaxOleinikHJ.from_parameters(u=u, a=cosine(u), eps=eps), pde.cole_hopf(cosine, eps=eps):
-        assert solution.laplacian(tensor([0.0]), 1.6037 / math.pi).item() == pytest.approx(-152.00516, abs=1e-5)
+        assert solution.laplacian(tensor([0.0]), 1.6037 / math.pi).item() == pytest.approx(
+            -152.00516, abs=1e-5
+        )
 
 
 def test_three_waves():
@@ -95,8 +104,12 @@ def test_three_waves():
         p=tensor([[-0.1], [-0.5], [-1]]), gamma=tensor([-0.05, -0.25, -0.375]), eps=2 * NU
     )
     x, t = torch.rand(200).double(), torch.rand(200).double()
-    exponents = torch.stack([-0.05 * (x - 0.5 + 4.95 * t), -0.25 * (x - 0.5 + 0.75 * t), -0.5 * (x - 0.375)], 1)
-    torch.testing.assert_close(-layer.momentum(x[:, None], t)[:, 0], (exponents / NU).softmax(1) @ tensor([0.1, 0.5, 1]))
+    exponents = torch.stack(
+        [-0.05 * (x - 0.5 + 4.95 * t), -0.25 * (x - 0.5 + 0.75 * t), -0.5 * (x - 0.375)], 1
+    )
+    torch.testing.assert_close(
+        -layer.momentum(x[:, None], t)[:, 0], (exponents / NU).softmax(1) @ tensor([0.1, 0.5, 1])
+    )
 
 
 def test_viscous_burgers_against_quadrature(device):
@@ -123,7 +136,12 @@ def test_cole_hopf_for_quadratic_data(dim):
 
 
 def test_cole_hopf_for_data_with_a_kink_and_steep_slopes():
-    solution, x, t, eps = pde.cole_hopf(lambda x: 9 * x.abs(), eps=0.05), torch.randn(30, 1).double(), 0.1, 0.05
+    solution, x, t, eps = (
+        pde.cole_hopf(lambda x: 9 * x.abs(), eps=0.05),
+        torch.randn(30, 1).double(),
+        0.1,
+        0.05,
+    )
     sides = torch.cat([x, -x], 1)
     logs = -9 * sides / eps + torch.special.log_ndtr((sides - 9 * t) / math.sqrt(eps * t))
     torch.testing.assert_close(solution(x, t), -eps * logs.logsumexp(1) - 81 * t / 2, atol=1e-6, rtol=1e-6)
@@ -132,5 +150,7 @@ def test_cole_hopf_for_data_with_a_kink_and_steep_slopes():
 def test_cole_hopf_refuses_what_it_cannot_sum():
     with pytest.raises(ValueError, match="diverges"):
         pde.cole_hopf(lambda x: -kinetic(x), eps=0.1)(torch.zeros(1, 1), 2.0)
+    with pytest.raises(ValueError, match="rounding"):
+        pde.cole_hopf(cosine, eps=0.1).laplacian(torch.zeros(1), 1e-15)
     with pytest.raises(ValueError, match="at most 3"):
         pde.cole_hopf(cosine, eps=0.1)(torch.zeros(9), 1.0)
