@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hjtorch._ops import dense
 from hjtorch._ops.choice import backend_for, load
 from hjtorch._ops.chunked import Chunked, step
-from hjtorch._ops.dense import total
 from hjtorch._ops.layout import INPUTS, accumulator, select, spread, template, with_tensor_eps
 from hjtorch._ops.rule import DISPATCHER, Rule, audience, define, forward_rule, save, saved, wanted
 
@@ -129,7 +129,7 @@ class Gradient(Rule):
         changes = _curvature((*spec, False), inputs, grad, state, tangents[:6])[:6]
         if tangents[6] is not None:
             linear = spread(Gradient.call(spec, *inputs, tangents[6], state), spec)
-            changes = tuple(map(total, changes, linear))
+            changes = tuple(map(dense.total, changes, linear))
         return tuple(
             a.new_zeros(a.shape) if change is None else change
             for a, change, need in zip(inputs, changes, spec, strict=True)
@@ -154,7 +154,11 @@ def _curvature(
             a.detach() if d is None and a is not None else d for a, d in zip(inputs, direction, strict=True)
         ]
         changes = Gradient.call(crossed, *factors, grad, state)
-    slope = Chunked.call("winners_slope", *inputs, state, *direction)[0] if needs[6] else None
+    if not needs[6]:
+        return *spread(changes, crossed), None
+    tensors, (_, heads, neurons, _) = (*inputs, state, *direction), inputs[2].shape
+    whole = heads == 1 and neurons > dense.FEW_NEURONS and inputs[0].itemsize >= 4  # It holds no more than x.
+    (slope,) = dense.winners_slope(*tensors) if whole else Chunked.call("winners_slope", *tensors)
     return *spread(changes, crossed), slope
 
 

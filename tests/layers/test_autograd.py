@@ -24,8 +24,8 @@ def asking_the_engine(monkeypatch):
     monkeypatch.setattr(rule, "WORTH_ASKING", 0)
 
 
-def small(eps, device, time="each"):
-    arguments = problem(3, 4, 3, heads=2, time=time, device=device, dtype=torch.float64)
+def small(eps, device):
+    arguments = problem(3, 4, 3, heads=2, time="each", device=device, dtype=torch.float64)
     return arguments | ({"eps": torch.tensor(eps, device=device, dtype=torch.float64)} if eps else {})
 
 
@@ -145,11 +145,11 @@ def test_compositions_across_chunks(device, eps, name, time, monkeypatch):
     assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
 
 
-@pytest.mark.parametrize("name", ["jacfwd(jacfwd)", "autograd x4", "vjp(jvp(vjp))"])
-@pytest.mark.parametrize("time", [None, "each"])
-def test_compositions_of_max_plus_with_many_neurons(device, name, time, monkeypatch):
+@pytest.mark.parametrize("name", ["jacfwd(jacfwd)", "autograd x4", "vjp(jvp(vjp))", "vectorised"])
+@pytest.mark.parametrize("heads", [None, 2])
+def test_compositions_of_max_plus_with_many_neurons(device, name, heads, monkeypatch):
     monkeypatch.setattr(formulas, "FEW_NEURONS", 0)
-    arguments = small(None, device, time)
+    arguments = problem(3, 4, 3, heads=heads, time="each", device=device, dtype=torch.float64)
     (ours, w), (theirs, _) = on_one_vector(fused, arguments), on_one_vector(plain, arguments)
     assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
 
