@@ -36,7 +36,7 @@ class Habits:
 
 
 class _Watch(TorchFunctionMode):
-    """Turns `loss.backward()` into a note of the loss, which keeps its graph, and finds private generators."""
+    """Notes the loss in place of `loss.backward()`, so its graph lives on, and finds private generators."""
 
     def __init__(self, replay: Replay) -> None:
         super().__init__()

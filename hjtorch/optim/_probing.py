@@ -34,7 +34,7 @@ def _spectrum(covariance: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     basis = basis.to(rows.dtype)
     squares = (basis.T @ rows).square().sum(1)
     # Rounding decides the basis of the null space, so all of it gets one value.
-    null = values <= values[-1] * max(1e-9, 100 * torch.finfo(rows.dtype).eps)
+    null = values <= values[-1] * max(1e-7, 100 * torch.finfo(rows.dtype).eps)
     return basis, torch.where(null, (squares * null).sum() / null.sum().clamp_min(1), squares)
 
 
