@@ -21,7 +21,7 @@ from bench.peers import PEERS, Unsuited, matmul_form
 from hjtorch import mnist
 from hjtorch._ops import cpp
 
-BRUTE_FORCE = "tiles", "rows", "wide"
+BRUTE_FORCE = "tiles", "rows", "columns", "wide"
 CHECKED = 128  # Points compared with float64.
 
 

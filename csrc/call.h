@@ -24,7 +24,7 @@ struct Input {
 };
 
 // The methods that a call may use, and those that it reports having used.
-enum Method : unsigned { kTiles = 1, kRows = 2, kWide = 4, kPrune = 8, kScreen = 16 };
+enum Method : unsigned { kTiles = 1, kRows = 2, kWide = 4, kPrune = 8, kScreen = 16, kColumns = 32 };
 
 struct Call {
   Size clouds, points, heads, neurons, dim, times;

@@ -38,14 +38,6 @@ Layer cloud_of(const Call& call, Size c, std::atomic<unsigned>& used) {
   return layer;
 }
 
-void fill(Team team, Real* data, Size count, Real value) {
-  if (!data) return;
-  team.sized_for(count / 4).split(count, 1024, [=](Range range) {
-    if (value == 0) return zero(data + range.first, range.count);
-    for (Size k = 0; k < range.count; ++k) data[range.first + k] = value;
-  });
-}
-
 void forward_cloud(Layer layer, Team team) {
   if (layer.eps != layer.eps) {
     fill(team, layer.value, layer.points * layer.heads, layer.eps);
@@ -80,14 +72,19 @@ double mean_log_sum(const Layer& layer) {
 void backward_cloud(Layer layer, Team team, Real* grad_eps) {
   const bool valid = layer.eps == layer.eps;
   const Real start = valid ? 0 : layer.eps;
-  fill(team, layer.grad_x, layer.points * layer.dim, start);
+
   fill(team, layer.grad_t, layer.points * layer.times, start);
-  fill(team, layer.grad_p, layer.all_neurons() * layer.dim, start);
+
   fill(team, layer.grad_theta, layer.all_neurons() * layer.times, start);
   fill(team, layer.grad_gamma, layer.all_neurons(), start);
   double mean_exponent = start;
   layer.mean_exponent = &mean_exponent;
-  if (valid) solve(layer, team);
+  if (valid) {
+    solve(layer, team);
+  } else {
+    fill(team, layer.grad_x, layer.points * layer.dim, start);
+    fill(team, layer.grad_p, layer.all_neurons() * layer.dim, start);
+  }
   // The derivative in eps is the entropy of the weights.
   if (grad_eps) *grad_eps = mean_log_sum(layer) - kLn2 * mean_exponent;
 }

@@ -10,7 +10,7 @@ namespace {
 // The two orders in which a score is summed. At small eps a backward pass must repeat the forward's to the
 // last bit, so the state records it, as the sign of the sum.
 enum Order {
-  kChained,  // One coordinate after another: tiles, pruning.
+  kChained,  // One coordinate after another: tiles, columns, pruning.
   kFolded,   // A vector of coordinates at a time, then across lanes: rows, wide, screening.
 };
 

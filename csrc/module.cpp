@@ -2,6 +2,7 @@
 // needs no torch header and outlives upgrades of both Python and torch.
 #include <Python.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <initializer_list>
 #include <new>
@@ -47,6 +48,26 @@ void find_instruction_sets() {
   if (avx2) sets[set_count++] = {"avx2", avx2_32, avx2_64, false};
 #endif
   sets[set_count++] = {"baseline", baseline_32, baseline_64, false};
+}
+
+// First writes to a large new result cost more than computing it, and far less on huge pages. NumPy does the
+// same.
+void advise_huge_pages(const Call& call, Size item_size) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto advise = [&](void* data, Size bytes) {
+    if (!data || (bytes *= call.clouds) < Size(2 * kPage)) return;
+    const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data),
+                         first = (start + kPage - 1) / kPage * kPage;
+    madvise(reinterpret_cast<void*>(first), (start + bytes) / kPage * kPage - first, MADV_HUGEPAGE);
+  };
+  const Size results = call.points * call.heads;
+  advise(call.value, results * item_size);
+  advise(call.grad ? nullptr : call.state, 2 * results * item_size);
+  advise(call.grad ? nullptr : call.index, results * sizeof(Size));
+  advise(call.grad_x, call.points * call.dim * item_size);
+  advise(call.grad_p, call.heads * call.neurons * call.dim * item_size);
+#endif
 }
 
 // Reads positional arguments in turn. The caller looks for an error once, at the end.
@@ -97,6 +118,7 @@ PyObject* run(PyObject*, PyObject* const* values, Py_ssize_t count) {
 
   long used = -1;
   Py_BEGIN_ALLOW_THREADS;
+  advise_huge_pages(call, item_size);
   try {
     used = (item_size == 4 ? sets[set].float32 : sets[set].float64)(call);
   } catch (const std::bad_alloc&) {

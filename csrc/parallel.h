@@ -126,5 +126,13 @@ struct Team {
   }
 };
 
+inline void fill(Team team, Real* data, Size count, Real value) {
+  if (!data) return;
+  team.sized_for(count / 4).split(count, 1024, [=](Range range) {
+    if (value == 0) return zero(data + range.first, range.count);
+    for (Size k = 0; k < range.count; ++k) data[range.first + k] = value;
+  });
+}
+
 }  // namespace
 }  // namespace hj

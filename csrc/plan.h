@@ -11,36 +11,63 @@ namespace hj {
 namespace {
 
 inline double tiles_cycles(const Layer& layer) {
-  const double width = layer.width(), reduce = layer.smooth ? 10 : 3;
-  const double panel = layer.all_neurons() * (width + reduce) + layer.heads * 60 + width * kPanel * 0.4;
-  return ceil_div(layer.points, kPanel) * panel;
+  const double width = layer.width(), neuron = width + (layer.smooth ? 10 : 3),
+               head = layer.smooth ? 200 : 100;
+  return ceil_div(layer.points, kPanel) *
+         (layer.all_neurons() * neuron + layer.heads * head + 0.6 * width * kPanel);
+}
+
+// Reducing across lanes, for each point and head.
+inline double crossing_cycles(const Layer& layer) {
+  return double(layer.points) * layer.heads * (layer.smooth ? 95 : 35);
 }
 
 inline double rows_cycles(const Layer& layer) {
-  const double neuron = 0.65 * ceil_div(layer.dim, kLanes) + 2 + 0.3 * layer.times;
-  return layer.points *
-         (round_up(layer.all_neurons(), kQuad) * neuron + layer.heads * (layer.smooth ? 70 : 25));
+  const double score = 0.65 * ceil_div(layer.dim, kLanes) + (layer.smooth ? 4.5 : 3.5) + 0.3 * layer.times;
+  return round_up(layer.all_neurons(), kQuad) * (7 + 0.1 * layer.dim + layer.points * score) +
+         crossing_cycles(layer);
 }
 
-inline bool suits_tiles(const Layer& layer) {
-  return layer.allows(kTiles) && layer.width() <= kTileMaxWidth &&
-         (!layer.allows(kRows) || tiles_cycles(layer) < rows_cycles(layer));
+inline double columns_cycles(const Layer& layer) {
+  const double width = layer.width(), score = (0.8 * width + (layer.smooth ? 10 : 3)) / kLanes;
+  return round_up(layer.all_neurons(), 4 * kLanes) * (1.5 + 0.33 * width + layer.points * score) +
+         crossing_cycles(layer);
+}
+
+struct Choice {
+  Method method;
+  double cycles;
+};
+
+// The quickest brute force of those `among`, or else rows, which take any shape.
+inline Choice choose(const Layer& layer, unsigned among) {
+  Choice best{kRows, among & kRows ? rows_cycles(layer) : kInfinity};
+  if (among & kTiles && layer.width() <= kTileMaxWidth && tiles_cycles(layer) < best.cycles)
+    best = {kTiles, tiles_cycles(layer)};
+  if (among & kColumns && layer.width() <= kColumnsMaxWidth && columns_cycles(layer) < best.cycles)
+    best = {kColumns, columns_cycles(layer)};
+  return best;
 }
 
 inline double brute_cycles(const Layer& layer) {
-  const double reading = 0.4 * layer.width() * (layer.points + layer.all_neurons());
-  return reading + (suits_tiles(layer) ? tiles_cycles(layer) : rows_cycles(layer));
+  const double reading = 0.2 * layer.width() * (layer.points + layer.all_neurons());
+  return reading + choose(layer, kTiles | kRows | kColumns).cycles;
 }
 
 inline void brute_forward(const Layer& layer, Team team) {
-  if (is_wide(layer, team)) return Wide(layer, team).forward();
-  const bool tiles = suits_tiles(layer);
-  split_forward(layer, team, tiles ? kChained : kFolded, tiles ? tiles_forward : rows_forward);
+  const Method method = choose(layer, layer.call->allowed).method;
+  const Order order = method == kRows ? kFolded : kChained;
+  split_forward(layer, team, order, method == kTiles ? kPanel : 3,
+                [&](const Layer& part) { method == kTiles ? tiles_forward(part) : by_rows(part, order); });
+}
+
+inline void chained_backward(const Layer& layer) {
+  const bool columns = choose(layer, layer.call->allowed & ~kRows).method == kColumns;
+  columns ? by_rows(layer, kChained) : tiles_backward(layer);
 }
 
 inline void brute_backward(const Layer& layer, Team team) {
-  if (is_wide(layer, team)) return Wide(layer, team).backward();
-  split_backward(layer, team, [](const Layer& part) { tiles_backward(part), rows_backward(part); });
+  split_backward(layer, team, [](const Layer& part) { chained_backward(part), by_rows(part, kFolded); });
 }
 
 // The two below take one head, forwards or backwards. They return false, with nothing done, if they would not
@@ -93,7 +120,7 @@ void screen_backward(const Layer& layer, const ByteNeurons& neurons, double affo
   Screen<Dot> screen(layer, neurons, affordable);
   for (Size b = 0; b < layer.points; b += screen.kBlock)
     screen.backward(layer.some_points({b, least(screen.kBlock, layer.points - b)}));
-  tiles_backward(layer);
+  chained_backward(layer);
 }
 
 inline bool try_screening(const Layer& layer, Team team) {
@@ -126,18 +153,25 @@ inline bool try_screening(const Layer&, Team) { return false; }
 
 #endif
 
-// A forward pass, or a backward pass if the layer has a `grad`.
+// A forward pass, or a backward pass if the layer has a `grad`. The gradients of t, theta and gamma start at
+// zero.
 inline void solve(const Layer& layer, Team team) {
   if (layer.grad && !layer.smooth) return winners_backward(layer, team);
   const auto brute = layer.grad ? brute_backward : brute_forward;
   team = team.sized_for(brute_cycles(layer) * (layer.grad ? 3 : 1));
+  if (is_wide(layer, team) &&
+      (layer.grad ? !layer.any_in(kChained) : choose(layer, layer.call->allowed).method == kRows))
+    return layer.grad ? Wide(layer, team).backward() : Wide(layer, team).forward();
+  fill(team, layer.grad_x, layer.points * layer.dim, 0);
+  fill(team, layer.grad_p, layer.all_neurons() * layer.dim, 0);
 
   // Heads that are enough to go round go to a thread each, unless they would all add to the points'
   // gradients.
   const bool apart = !layer.grad && (layer.heads >= 4 * team.size || layer.heads % team.size == 0);
   const Team crew = apart ? team.alone() : team;
   const Layer first = layer.some_heads({0, 1});
-  if (!Pruner::applies(first, crew) && !screen_applies(first, crew)) return brute(layer, team);
+  if (layer.points < kPanel || (!Pruner::applies(first, crew) && !screen_applies(first, crew)))
+    return brute(layer, team);
   (apart ? team : team.alone()).run(layer.heads, [&](Size h) {
     const Layer head = layer.some_heads({h, 1});
     if (!try_pruning(head, crew) && !try_screening(head, crew)) brute(head, crew);

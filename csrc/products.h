@@ -15,6 +15,7 @@ struct Matrix {
   Size row, column;  // Strides.
 
   Matrix from_row(Size i) const { return {data + i * row, row, column}; }
+  Matrix from_column(Size k) const { return {data + k * column, row, column}; }
   Matrix transposed() const { return {data, column, row}; }
 };
 
@@ -64,6 +65,12 @@ inline void add_panel_product(Real* out, Size out_stride, Size rows, Size column
   });
 }
 
+// Walking down a column of panels is a pattern that the processor does not foresee.
+HJ_INLINE void prefetch_panel(const Real* at) {
+  HJ_UNROLL for (int offset = 0; offset < 2 * HJ_BYTES; offset += 64)
+      __builtin_prefetch(at + offset / sizeof(Real), 0, 2);
+}
+
 // out += a b, where the rows of out and b are `stride` apart.
 inline void add_product(Real* out, Size rows, Matrix a, const Real* b, Size depth, Size columns,
                         Size stride) {
@@ -75,11 +82,13 @@ inline void add_product(Real* out, Size rows, Matrix a, const Real* b, Size dept
       const Size left = least(kLanes, columns - k), right = least(kLanes, columns - k - left);
       for (Size j = 0; j < count; ++j) {
         const Real* from = b + (first + j) * stride + k;
+        prefetch_panel(from + 2 * kPanel);
         store(panel + j * kPanel, load_first(from, left));
         store(panel + j * kPanel + kLanes, load_first(from + left, right));
       }
-      add_panel_product(out + k, stride, rows, columns - k, {a.data + first * a.column, a.row, a.column},
-                        panel, kPanel, count);
+      for (Size i = 0; k + 2 * kPanel < columns && i < rows; ++i)
+        prefetch_panel(out + i * stride + k + 2 * kPanel);
+      add_panel_product(out + k, stride, rows, columns - k, a.from_column(first), panel, kPanel, count);
     }
   }
 }
@@ -103,11 +112,11 @@ HJ_INLINE void dots(Vec* out, const Real* a, Size a_stride, const Real* b, Size 
     Vec sums[Rows][kQuad] = {};
     each_vector(
         length, [&](auto fetch) __attribute__((always_inline)) {
-          Vec held[Rows];
-          HJ_UNROLL for (int j = 0; j < Rows; ++j) held[j] = fetch(a + j * a_stride);
+          Vec left[Rows];
+          HJ_UNROLL for (int j = 0; j < Rows; ++j) left[j] = fetch(a + j * a_stride);
           HJ_UNROLL for (int i = 0; i < kQuad; ++i) {
-            const Vec row = fetch(rows[i]);
-            HJ_UNROLL for (int j = 0; j < Rows; ++j) sums[j][i] = mul_add(held[j], row, sums[j][i]);
+            const Vec row = Rows > 1 ? held(fetch(rows[i])) : fetch(rows[i]);
+            HJ_UNROLL for (int j = 0; j < Rows; ++j) sums[j][i] = mul_add(left[j], row, sums[j][i]);
           }
         });
     HJ_UNROLL for (int j = 0; j < Rows; ++j) quads[j][q] = fold_all<kQuad>(sums[j]);
@@ -152,6 +161,10 @@ inline void transpose(Real* to, Size stride, const Real* from, Size rows, Size c
       }
       HJ_UNROLL for (int j = 0; j < kShort; ++j) store(to + (k + j) * stride + i, v[j] * sign);
     }
+  }
+  if (columns == 1) {
+    for (Size i = 0; i < whole; i += kShort) store(to + i, load<Short>(from + i) * sign);
+    k = 1;
   }
   for (; k < columns; ++k) {
     for (Size i = 0; i < whole; i += kShort) {

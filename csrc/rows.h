@@ -1,5 +1,4 @@
-// Brute force for few points, few neurons or long rows: dot products of x and p where they lie, one neuron a
-// lane.
+// Brute force for few points, few neurons or long rows: one neuron a lane.
 #pragma once
 
 #include "layer.h"
@@ -11,23 +10,30 @@ namespace {
 // A dot product is summed by spans, which fit the first-level cache, and those by stretches.
 constexpr Size kSpan = 2048 / sizeof(Real), kStretch = 8 * kSpan;
 constexpr Size kRowBlock = 48, kRowChunk = 128;  // Points and neurons scored at once.
+constexpr Size kColumnsMaxWidth = 64;
 
 // out[b, i] = <x[b], p[i]> over one stretch, or += if `add`. The rows of `out` hold whole vectors.
 inline void stretch_products(const Layer& layer, Range points, Range chunk, Size first, Real* out,
                              Size stride, bool add) {
   const Size dim = layer.dim, end = least(dim, first + kStretch);
   const Real* x = layer.x + points.first * dim;
-  Vec sums[kRowBlock], more[kRowBlock];
-  for (Size i = 0; i < chunk.count; i += kLanes) {
-    const Real* p = layer.p + (chunk.first + i) * dim;
-    const Size lanes = least(kLanes, chunk.count - i);
+  // A span of many points is reused for many neurons. For a few, it is better to read p in the order it lies
+  // in.
+  const Size step = points.count > 6 ? kRowChunk : kLanes;
+  Vec sums[kRowChunk / kLanes][kRowBlock], more[kRowBlock];
+  for (Size start = 0; start < chunk.count; start += step) {
+    const Size count = least(step, chunk.count - start);
     for (Size k = first; k < end; k += kSpan) {
-      dots(k == first ? sums : more, points.count, x + k, dim, p + k, dim, lanes, least(kSpan, end - k));
-      for (Size b = 0; k > first && b < points.count; ++b) sums[b] += more[b];
-    }
-    for (Size b = 0; b < points.count; ++b) {
-      Real* to = out + b * stride + i;
-      store(to, add ? load(to) + sums[b] : sums[b]);
+      for (Size i = 0; i < count; i += kLanes) {
+        Vec* sum = sums[i / kLanes];
+        dots(k == first ? sum : more, points.count, x + k, dim, layer.p + (chunk.first + start + i) * dim + k,
+             dim, least(kLanes, count - i), least(kSpan, end - k));
+        for (Size b = 0; k > first && b < points.count; ++b) sum[b] += more[b];
+        for (Size b = 0; k + kSpan >= end && b < points.count; ++b) {
+          Real* to = out + b * stride + start + i;
+          store(to, add ? load(to) + sum[b] : sum[b]);
+        }
+      }
     }
   }
 }
@@ -54,6 +60,35 @@ inline void score_rows(const Layer& layer, Range points, Range chunk, Real* scor
   for (Size k = 0; k < layer.dim; k += kStretch)
     stretch_products(layer, points, chunk, k, scores, stride, k > 0);
   add_biases(layer, points, chunk, scores, stride);
+}
+
+// The same in the order of the tiles, for short rows: the neurons are transposed, and the points broadcast.
+inline void score_columns(const Layer& layer, Range points, Range chunk, Real* scores, Size stride) {
+  constexpr Size kSlice = 4 * kLanes;
+  alignas(64) Real columns[kColumnsMaxWidth * kSlice];
+  const Size dim = layer.dim, times = layer.times;
+  for (Size i = 0; i < chunk.count; i += kSlice) {
+    const Size first = chunk.first + i, count = least(kSlice, chunk.count - i);
+    transpose(columns, kSlice, layer.p + first * dim, count, dim, kSlice);
+    if (times)
+      transpose(columns + dim * kSlice, kSlice, layer.theta + first * times, count, times, kSlice, -1);
+    Vec bias[4];
+    HJ_UNROLL for (int j = 0; j < 4; ++j) bias[j] =
+        -(count == kSlice
+              ? load(layer.gamma + first + j * kLanes)
+              : load_first(layer.gamma + first + j * kLanes, least(most(count - j * kLanes, 0), kLanes)));
+    for (Size b = 0; b < points.count; ++b) {
+      Vec sums[4] = {bias[0], bias[1], bias[2], bias[3]};
+      const auto add = [&](const Real* point, const Real* column, Size depth) __attribute__((always_inline)) {
+        for (Size k = 0; k < depth; ++k)
+          HJ_UNROLL for (int j = 0; j < 4; ++j) sums[j] =
+              mul_add(load(column + k * kSlice + j * kLanes), splat(point[k]), sums[j]);
+      };
+      add(layer.t + (points.first + b) * times, columns + dim * kSlice, times);
+      add(layer.x + (points.first + b) * dim, columns, dim);
+      HJ_UNROLL for (int j = 0; j < 4; ++j) store(scores + b * stride + i + j * kLanes, sums[j]);
+    }
+  }
 }
 
 // The reduction so far of one point. Once `top` is NaN it stays so.
@@ -99,19 +134,20 @@ struct RunningRow {
 };
 
 // Takes point b through a chunk of scores, and writes the results of each head that ends there.
-inline void reduce_row(const Layer& layer, Size b, Range chunk, const Real* scores, RunningRow& running) {
+inline void reduce_row(const Layer& layer, Size b, Range chunk, const Real* scores, RunningRow& running,
+                       Order order) {
   each_head(chunk, layer.neurons, [&](Size head, Size first, Size offset, Size count) {
     if (first == 0) running.reset();
     running.absorb(layer, scores + offset, count, first);
-    if (first + count == layer.neurons) running.emit(layer, b * layer.stride + head, kFolded);
+    if (first + count == layer.neurons) running.emit(layer, b * layer.stride + head, order);
   });
 }
 
 // Turns the scores of point b into weights, and adds all gradients but those of x and p.
-inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores) {
+inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores, Order order) {
   Vec mean{};
   each_head(chunk, layer.neurons, [&](Size head, Size, Size offset, Size count) {
-    const Softmax softmax = layer.softmax(b * layer.stride + head, kFolded);
+    const Softmax softmax = layer.softmax(b * layer.stride + head, order);
     for (Size i = 0; i < count; i += kLanes) {
       Real* at = scores + offset + i;
       const Vec s = load(at);
@@ -149,41 +185,30 @@ inline void spread_weights(const Layer& layer, Range points, Range chunk, Range 
                 dim);
 }
 
-// Calls visit(points, chunk, scores, stride) for each block of scores whose points are `wanted`.
-template <class Wanted, class Visit>
-void each_row_block(const Layer& layer, Wanted wanted, Visit visit) {
-  constexpr Size kCapacity = kRowBlock * (kRowChunk + kLanes);
-  alignas(64) Real scores[kCapacity];
+// Forwards, or backwards for the points whose scores were summed in this order.
+inline void by_rows(const Layer& layer, Order order) {
+  alignas(64) Real scores[kRowBlock * (kRowChunk + kLanes)];
+  RunningRow running[kRowBlock];
   const Size block = least(kRowBlock, layer.points), total = layer.all_neurons();
-  const Size chunk = layer.dim <= 32 && block <= 4 ? 4 * kRowChunk : kRowChunk, stride = chunk + kLanes;
-  for (Size b = 0; b < layer.points; b += block) {
-    const Range points{b, least(block, layer.points - b)};
-    if (!wanted(points)) continue;
-    layer.report(kRows);
-    for (Size i = 0; i < total; i += chunk) {
-      const Range neurons{i, least(chunk, total - i)};
-      score_rows(layer, points, neurons, scores, stride);
-      visit(points, neurons, scores, stride);
+  const Size step = layer.dim <= 32 && block <= kRowBlock / 4 ? 4 * kRowChunk : kRowChunk,
+             stride = step + kLanes;
+  for (Size first = 0; first < layer.points; first += block) {
+    const Range points{first, least(block, layer.points - first)};
+    if (layer.grad && !layer.some_points(points).any_in(order)) continue;
+    layer.report(order == kFolded ? kRows : kColumns);
+    for (Size i = 0; i < total; i += step) {
+      const Range chunk{i, least(step, total - i)};
+      (order == kFolded ? score_rows : score_columns)(layer, points, chunk, scores, stride);
+      if (layer.grad) {
+        for (Size b = 0; b < points.count; ++b)
+          weigh_row(layer, first + b, chunk, scores + b * stride, order);
+        spread_weights(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
+      } else {
+        for (Size b = 0; b < points.count; ++b)
+          reduce_row(layer, first + b, chunk, scores + b * stride, running[b], order);
+      }
     }
   }
-}
-
-inline void rows_forward(const Layer& layer) {
-  RunningRow running[kRowBlock];
-  each_row_block(
-      layer, [](Range) { return true; },
-      [&](Range points, Range chunk, Real* scores, Size stride) {
-        for (Size b = 0; b < points.count; ++b)
-          reduce_row(layer, points.first + b, chunk, scores + b * stride, running[b]);
-      });
-}
-
-inline void rows_backward(const Layer& layer) {
-  const auto folded = [&](Range points) { return layer.some_points(points).any_in(kFolded); };
-  each_row_block(layer, folded, [&](Range points, Range chunk, Real* scores, Size stride) {
-    for (Size b = 0; b < points.count; ++b) weigh_row(layer, points.first + b, chunk, scores + b * stride);
-    spread_weights(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
-  });
 }
 
 }  // namespace

@@ -118,7 +118,7 @@ class Screen {
 
   void backward(const Layer& block) {
     if (!block.any_in(kFolded)) return;
-    if (!fill(block)) return rows_backward(block);
+    if (!fill(block)) return by_rows(block, kFolded);
     Softmax softmax[kBlock];
     for (Size b = 0; b < block.points; ++b) {
       softmax[b] = block.softmax(b * block.stride, kFolded);
@@ -128,7 +128,7 @@ class Screen {
       const Range span = sweep(block, first);
       const Size count = collect(block, span);
       if (count < 0) {
-        rows_backward(block.some_neurons(span));
+        by_rows(block.some_neurons(span), kFolded);
         continue;
       }
       verify(block, span, count);

@@ -44,10 +44,10 @@ inline Size point_ranges(const Layer& layer, Size threads, Size enough) {
 }
 
 template <class Forward>
-void split_forward(const Layer& layer, Team team, Order order, const Forward& method) {
+void split_forward(const Layer& layer, Team team, Order order, Size unit, const Forward& method) {
   constexpr Size kMaxNeurons = 1 << 30;  // A lane holds a 32-bit index.
   const Size parts = most(team.size, ceil_div(layer.neurons, kMaxNeurons));
-  const Size unit = order == kChained ? kPanel : 3;
+
   const bool fits = layer.neurons <= kMaxNeurons;
   if (parts == 1) {
     method(layer);

@@ -10,7 +10,9 @@
 namespace hj {
 namespace {
 
-constexpr Size kTileMaxWidth = 1024;          // Beyond it, one chain of additions loses too much.
+constexpr Size kTileMaxWidth = 16384;  // A few panels of such points take megabytes.
+constexpr Size kTileDepth =
+    256;  // Coordinates in one chain of additions. Their panel fits the first-level cache.
 constexpr Size kTileChunk = 6144 / HJ_BYTES;  // Neurons whose scores fill 12 KB.
 
 // The coordinates x and -t as rows. `id` gives the points' numbers, unless they are consecutive from `first`.
@@ -62,10 +64,14 @@ inline void score_panel(const Layer& layer, const Points& panel, const Neurons& 
         if (times)
           multiply(tile, neurons.theta.from_row(chunk.first + first), rows + dim * stride, stride, times);
         if (dim < 1) __builtin_unreachable();
-        multiply(tile, p.from_row(first), rows, stride, dim);
-        HJ_UNROLL for (int i = 0; i < kRows; ++i, out += out_stride) store(out, tile[i][0]),
-            store(out + kLanes, tile[i][1]);
+        multiply(tile, p.from_row(first), rows, stride, least(dim, kTileDepth));
+        Real* to = out + first * out_stride;
+        HJ_UNROLL for (int i = 0; i < kRows; ++i, to += out_stride) store(to, tile[i][0]),
+            store(to + kLanes, tile[i][1]);
       });
+  for (Size k = kTileDepth; k < dim; k += kTileDepth)
+    add_panel_product(out, out_stride, chunk.count, kPanel, p.from_column(k), rows + k * stride, stride,
+                      least(kTileDepth, dim - k));
 }
 
 // The reduction so far of one vector of points. Once `top` is NaN it stays so.
@@ -152,8 +158,8 @@ inline void tiles_forward(const Layer& layer) {
   // A block of panels and a chunk of neurons share the second-level cache.
   constexpr Size kMaxPanels = 16, kCached = (128 << 10) / sizeof(Real);
   const Size width = layer.width(), panel_size = width * kPanel;
-  const Size block = least(most(kCached / panel_size, 2), least(kMaxPanels, ceil_div(layer.points, kPanel)));
-  const Size chunk = least(round_up(kCached / width, kGroup), kTileChunk);
+  const Size block = least(most(kCached / panel_size, 4), least(kMaxPanels, ceil_div(layer.points, kPanel)));
+  const Size chunk = least(round_up(most(kCached / width, 48), kGroup), kTileChunk);
   const Neurons neurons = neurons_of(layer);
   Buffer<> packed(block * panel_size);
   Points panels[kMaxPanels];

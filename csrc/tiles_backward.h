@@ -17,7 +17,7 @@ class TilesBackward {
         long_rows_(layer.dim >= most(32, kPanel)),
         chunk_(long_rows_ ? 96 : 48),
         weights_(chunk_ * kStride),
-        point_sums_(layer.width() * kStride) {
+        point_sums_((long_rows_ ? layer.times : layer.width()) * kStride) {
     for (Real& entry : minus_one_) entry = -1;
   }
 
@@ -25,10 +25,10 @@ class TilesBackward {
   void add(const Points& points, const Neurons& neurons) {
     const Layer& layer = layer_;
     const Size dim = layer.dim, times = layer.times;
-    Real *x_sums = point_sums_, *t_sums = point_sums_ + dim * kStride;
+    Real *t_sums = point_sums_, *x_sums = point_sums_ + times * kStride;
     const bool sum_x = layer.grad_x && !long_rows_;
-    for (Size k = sum_x ? 0 : dim; k < layer.width(); ++k)
-      zero(x_sums + k * kStride, round_up(points.count, kPanel));
+    for (Size k = 0; k < (sum_x ? times + dim : times); ++k)
+      zero(t_sums + k * kStride, round_up(points.count, kPanel));
 
     for (Size i = 0; i < neurons.count; i += chunk_) {
       const Range chunk{i, least(chunk_, neurons.count - i)};

@@ -73,6 +73,16 @@ HJ_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// Stops the compiler from loading v again for each use, which would make loads the bottleneck.
+HJ_INLINE Vec held(Vec v) {
+#if HJ_BYTES == 32
+  asm("" : "+x"(v));
+#elif HJ_BYTES == 64
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 HJ_INLINE Vec splat(Real a) { return a - Vec{}; }
 
 HJ_INLINE Ints lane_numbers() {

@@ -36,13 +36,23 @@ class Wide {
 
   void forward() const {
     RunningRow running{};
-    for (Size b = 0; b < layer_.points; ++b) reduce_row(layer_, b, all_, scores_ + b * stride_, running);
+    for (Size b = 0; b < layer_.points; ++b)
+      reduce_row(layer_, b, all_, scores_ + b * stride_, running, kFolded);
   }
 
+  // The gradients of x and p are cleared here, a span at a time, so that they pass through the cache once.
   void backward() const {
-    for (Size b = 0; b < layer_.points; ++b) weigh_row(layer_, b, all_, scores_ + b * stride_);
-    team_.split(layer_.dim, kSpan, [&](Range columns) {
-      spread_weights(layer_, {0, layer_.points}, all_, columns, {scores_, stride_, 1});
+    const Layer& layer = layer_;
+    for (Size b = 0; b < layer.points; ++b) weigh_row(layer, b, all_, scores_ + b * stride_, kFolded);
+    team_.split(layer.dim, kSpan, [&](Range columns) {
+      for (Size k = columns.first, end = k + columns.count; k < end; k += kSpan) {
+        const Range span{k, least(kSpan, end - k)};
+        for (Size b = 0; layer.grad_x && b < layer.points; ++b)
+          zero(layer.grad_x + b * layer.dim + k, span.count);
+        for (Size i = 0; layer.grad_p && i < all_.count; ++i)
+          zero(layer.grad_p + i * layer.dim + k, span.count);
+        spread_weights(layer, {0, layer.points}, all_, span, {scores_, stride_, 1});
+      }
     });
   }
 

@@ -16,12 +16,22 @@ HJ_INLINE void add_scaled(Sum* __restrict to, Sum factor, const Real* from, Size
   constexpr int kStep = HJ_BYTES / sizeof(Sum);
   typedef Sum Sums __attribute__((vector_size(HJ_BYTES)));
   Size k = 0;
-  for (; k + kStep <= count; k += kStep) {
+  _Pragma("GCC unroll 2") for (; k + kStep <= count; k += kStep) {
     Sums terms;
     HJ_UNROLL for (int l = 0; l < kStep; ++l) terms[l] = from[k + l];
     store(to + k, load<Sums>(to + k) + factor * terms);
   }
   for (; k < count; ++k) to[k] += factor * from[k];
+}
+
+// Calls visit(width), with a compile-time constant where the width is so small that loops over it would
+// dominate.
+template <class Visit>
+HJ_INLINE void with_width(Size width, Visit visit) {
+  if (width == 1) return visit(std::integral_constant<Size, 1>());
+  if (width == 2) return visit(std::integral_constant<Size, 2>());
+  if (width == 3) return visit(std::integral_constant<Size, 3>());
+  visit(width);
 }
 
 // Calls job(rows, columns) on blocks that cover a matrix; the columns are shared out only if rows are too
@@ -35,38 +45,61 @@ void split_matrix(Team team, Size rows, Size columns, const Job& job) {
   }
 }
 
-// out[b] += sign * sum over heads of grad * parameters[winner]
+// out[b] = sign * sum over heads of grad * parameters[winner]
 inline void gather_winners(const Layer& layer, Team team, Real* out, const Real* parameters, Size width,
                            Real sign) {
   if (!out) return;
   const Size heads = layer.heads, neurons = layer.neurons;
   split_matrix(
       team, layer.points, width, [=, grad = layer.grad, index = layer.index](Range points, Range columns) {
-        for (Size b = points.first; b < points.first + points.count; ++b)
-          for (Size h = 0, at = b * heads; h < heads; ++h, ++at)
-            add_scaled(out + b * width + columns.first, sign * grad[at],
-                       parameters + (h * neurons + index[at]) * width + columns.first, columns.count);
+        with_width(columns.count, [=](auto count) {
+          for (Size b = points.first; b < points.first + points.count; ++b) {
+            const auto write = [&](Size k, auto zero, auto many) __attribute__((always_inline)) {
+              constexpr int kMany = many, kStep = sizeof zero / sizeof(Real);
+              decltype(zero) sums[kMany] = {};
+              for (Size h = 0, at = b * heads; h < heads; ++h, ++at) {
+                const Real* from = parameters + (h * neurons + index[at]) * width + columns.first + k;
+                HJ_UNROLL for (int j = 0; j < kMany; ++j) sums[j] +=
+                    grad[at] * load<decltype(zero)>(from + j * kStep);
+              }
+              HJ_UNROLL for (int j = 0; j < kMany; ++j)
+                  store(out + b * width + columns.first + k + j * kStep, sign * sums[j]);
+            };
+            Size k = 0;
+            for (; k + 4 * kLanes <= count; k += 4 * kLanes)
+              write(k, Vec{}, std::integral_constant<int, 4>());
+            for (; k + kLanes <= count; k += kLanes) write(k, Vec{}, std::integral_constant<int, 1>());
+            for (; k < count; ++k) write(k, Real{}, std::integral_constant<int, 1>());
+          }
+        });
       });
 }
 
 // For many points a neuron: each thread keeps a table of sums for all neurons.
 inline void tally_winners(const Layer& layer, Team team) {
   const Size dim = layer.grad_p ? layer.dim : 0, times = layer.grad_theta ? layer.times : 0;
-  const Size row = dim + times + 1, size = round_up(layer.all_neurons() * row, 16);
+  const Size row = round_up(dim + times + 1, dim < 8 ? 1 : 8), size = round_up(layer.all_neurons() * row, 16);
   const Size parts = least(team.size, most(1, layer.points / (2 * layer.neurons)));
   Buffer<double> tables(parts * size);
   team.run(parts, [&](Size part) {
     const Layer some = layer.some_points(share(layer.points, part, parts));
     double* table = tables + part * size;
     zero(table, size);
-    for (Size b = 0, at = 0; b < some.points; ++b) {
-      for (Size h = 0; h < some.heads; ++h, ++at) {
-        double *sums = table + (h * some.neurons + some.index[at]) * row, grad = some.grad[at];
-        add_scaled(sums, grad, some.x + b * dim, dim);
-        for (Size k = 0; k < times; ++k) sums[dim + k] += grad * some.t[b * times + k];
-        sums[dim + times] += grad;
+    with_width(dim, [&](auto width) {
+      // A block of points stays in the cache while it goes through the heads.
+      const Size block = some.heads == 1 ? some.points : 32, stride = some.stride, entries = row;
+      for (Size first = 0; first < some.points; first += block) {
+        for (Size h = 0; h < some.heads; ++h) {
+          double* head = table + h * some.neurons * entries;
+          for (Size b = first, end = least(some.points, first + block); b < end; ++b) {
+            double *sums = head + some.index[b * stride + h] * entries, grad = some.grad[b * stride + h];
+            add_scaled(sums, grad, some.x + b * width, width);
+            for (Size k = 0; k < times; ++k) sums[width + k] += grad * some.t[b * times + k];
+            sums[width + times] += grad;
+          }
+        }
       }
-    }
+    });
   });
   team.sized_for(parts * size).split(layer.all_neurons(), 1, [&](Range neurons) {
     for (Size i = neurons.first; i < neurons.first + neurons.count; ++i) {
@@ -121,15 +154,17 @@ inline void chain_winners(const Layer& layer, Team team) {
   sum(layer.grad_gamma, &one, 0, 1, -1);
 }
 
-// The gradients start at zero.
-inline void winners_backward(const Layer& layer, Team team) {
-  team = team.sized_for(double(layer.points) * layer.heads * (5 + layer.width() / 2));
+// The gradients of t, theta and gamma start at zero.
+inline void winners_backward(const Layer& layer, Team everyone) {
+  const Team team = everyone.sized_for(double(layer.points) * layer.heads * (5 + layer.width() / 2));
   gather_winners(layer, team, layer.grad_x, layer.p, layer.dim, 1);
   gather_winners(layer, team, layer.grad_t, layer.theta, layer.times, -1);
   if (!layer.grad_p && !layer.grad_theta && !layer.grad_gamma) return;
   if (layer.points >= 4 * layer.neurons && layer.all_neurons() * (layer.width() + 1) <= 1 << 19) {
-    tally_winners(layer, team);
-  } else if (layer.heads >= team.size) {
+    return tally_winners(layer, team);
+  }
+  fill(everyone, layer.grad_p, layer.all_neurons() * layer.dim, 0);
+  if (layer.heads >= team.size) {
     team.run(layer.heads, [&](Size h) { chain_winners(layer.some_heads({h, 1}), team.alone()); });
   } else {
     for (Size h = 0; h < layer.heads; ++h) chain_winners(layer.some_heads({h, 1}), team);

@@ -14,7 +14,7 @@ from torch import Tensor
 from hjtorch._ops.backend import Gradients
 from hjtorch._ops.layout import accumulator
 
-METHODS = ("tiles", "rows", "wide", "prune", "screen")  # The bits of `Method` in call.h.
+METHODS = ("tiles", "rows", "wide", "prune", "screen", "columns")  # The bits of `Method` in call.h.
 _ITEM_SIZES = {torch.float32: 4, torch.float64: 8}
 _TINY = {size: torch.finfo(dtype).tiny for dtype, size in _ITEM_SIZES.items()}
 _PLAIN = (Tensor, torch.nn.Parameter)

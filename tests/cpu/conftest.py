@@ -10,10 +10,11 @@ def instruction_set(request):
         yield request.param
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def set_threads():
-    """Sets the number of torch's threads for this test. The work is split by it, whatever the cores."""
+    """Sets the number of torch's threads, on which the choice of method depends. A test starts with one."""
     before = torch.get_num_threads()
+    torch.set_num_threads(1)
     yield torch.set_num_threads
     torch.set_num_threads(before)
 

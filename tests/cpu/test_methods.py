@@ -15,11 +15,11 @@ DTYPES = [torch.float32, torch.float64]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("method", ["tiles", "rows"])
+@pytest.mark.parametrize("method", ["tiles", "rows", "columns"])
 def test_random_shapes(method, dtype, eps):
-    draw = random.Random(0)
+    draw, tops = random.Random(0), (300, 500, 60 if method == "columns" else 600)
     for _ in range(25):
-        points, neurons, dim = (round(math.exp(draw.uniform(0, math.log(top)))) for top in (300, 500, 150))
+        points, neurons, dim = (round(math.exp(draw.uniform(0, math.log(top)))) for top in tops)
         heads, time = draw.choice([None, None, 2, 7]), draw.choice([None, "single", "each", 3])
         with cpp.using(methods=[method]) as settings:
             check(problem(points, neurons, dim, heads=heads, time=time, dtype=dtype), eps)
@@ -35,6 +35,8 @@ def test_random_shapes(method, dtype, eps):
         ((70, 3, 40), 200, "tiles"),
         ((2, 20_000, 9), None, "rows"),
         ((1, 3000, 33), 6, "rows"),
+        ((3, 20_000, 5), None, "columns"),
+        ((60, 20, 1100), None, "tiles"),
         ((100, 20, 1100), None, "rows"),
         ((5, 3, 13_001), 3, "wide"),
         ((50, 2, 13_001), None, "wide"),
@@ -60,10 +62,20 @@ def test_merging_threads_keeps_the_rules(points, set_threads):
     assert max_plus(x, p, gamma).isnan().all() and log_sum_exp(x, p, gamma, eps=1.0).isnan().all()
 
 
-@pytest.mark.parametrize(("first", "second"), [("tiles", "rows"), ("rows", "tiles"), ("wide", "rows")])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("tiles", "rows"),
+        ("rows", "tiles"),
+        ("columns", "tiles"),
+        ("tiles", "columns"),
+        ("wide", "rows"),
+        ("tiles", "wide"),
+    ],
+)
 def test_backward_repeats_the_forward_arithmetic_whichever_method_it_prefers(first, second):
     """At this eps a score that is off by one bit would give a weight of 0 or infinity."""
-    arguments = leaves(problem(40, 30, 9000 if first == "wide" else 50, time="each"))
+    arguments = leaves(problem(40, 30, 9000 if "wide" in (first, second) else 50, time="each"))
     with cpp.using(methods=[first]):
         value = fused(**arguments, eps=1e-12)
     with cpp.using(methods=[second]):
