@@ -50,42 +50,50 @@ def random_net(dim: int, neurons: int, device: str) -> MaxPlusHJ:
 
 
 def grid(table: Table, device: str, quick: bool) -> None:
-    """J = |x|_1 and H = |p|^2 / 2 at t = 1, at every node of a grid on [-2, 2]^n; set-up is included.
+    """At t = 1 and every node of a grid on [-2, 2]^n, set-up included.
 
     Target: ahead of hj-reachability's default scheme for each n, and 100x at n = 4, with no larger error.
     """
-    has_peer = find_spec("hj_reachability") is not None
     for dim, size in ((2, 101), (3, 31), (4, 15)) if quick else ((2, 401), (3, 101), (4, 41)):
-        axis = torch.linspace(-2, 2, size, device=device)
-        x = torch.stack(torch.meshgrid(*[axis] * dim, indexing="ij"), -1)
+        corners = torch.tensor(list(itertools.product([-1.0, 1.0], repeat=dim)), device=device)
+        race(table, "Huber", corners, torch.zeros_like(corners[:, 0]), kinetic, size, 1.0)
+    p, gamma = torch.randn(32, 4).tanh().to(device), torch.rand(32).to(device)
+    race(table, "random", p, gamma, lambda p: kinetic(p) + p[..., 0] * p[..., 1] / 4, size, 1.25)
+
+
+def race(
+    table: Table, name: str, p: Tensor, gamma: Tensor, hamiltonian: Callable, size: int, speed: float
+) -> None:
+    """The peer, then `solve` at the peer's error and at its default. `speed` bounds each |dH/dp_k|."""
+    dim, device = p.shape[1], str(p.device)
+    x = torch.stack(torch.meshgrid(*[torch.linspace(-2, 2, size, device=device)] * dim, indexing="ij"), -1)
+
+    def ours(tolerance: float) -> Tensor:
+        initial = MaxPlusHJ.from_parameters(p=p, gamma=gamma)
+        return pde.solve(initial, hamiltonian, convexity="convex", tolerance=tolerance)(x, 1.0)
+
+    tight, tight_seconds = once(lambda: ours(1e-6), device)
+    exact, judged = tight, ...
+    if name == "Huber":
         exact = torch.where(x.abs() < 1, x.double() ** 2 / 2, x.double().abs() - 0.5).sum(-1)
-        row = {"case": "grid", "n": dim, "points": size**dim}
-        tolerance, peer = dim / size, math.nan
-        if has_peer:
-            from bench.grid_solver import solve_on_grid
+    else:  # The peer has to guess what flows in, so it is judged only where nothing from outside arrives.
+        judged = (x.abs() <= 2 - speed).all(-1)
+    row, tolerance, peer = {"case": name, "n": dim, "points": size**dim}, dim / size, math.nan
+    if find_spec("hj_reachability") is not None:
+        from bench.grid_solver import solve_on_grid
 
-            values, peer = once(
-                lambda x=x: solve_on_grid(x.abs().sum(-1), kinetic, 2.0, 1.0, "very_high", 1.0), device
-            )
-            tolerance = (values - exact).abs().max().item()
-            table.add(**row, solver="hj-reachability", seconds=peer, error=tolerance)
-
-        def ours(tolerance: float, x: Tensor = x) -> Tensor:
-            corners = x.new_tensor(list(itertools.product([-1, 1], repeat=x.shape[-1])))
-            initial = MaxPlusHJ.from_parameters(p=corners, gamma=x.new_zeros(len(corners)))
-            return pde.solve(initial, kinetic, convexity="convex", tolerance=tolerance)(x, 1.0)
-
-        for wanted in tolerance, 1e-6:
-            values, seconds = once(lambda wanted=wanted: ours(wanted), device)
-            error = (values - exact).abs().max().item()
-            table.add(
-                **row,
-                solver="hjtorch",
-                tolerance=wanted,
-                seconds=seconds,
-                error=error,
-                speedup=peer / seconds,
-            )
+        start = MaxPlusHJ.from_parameters(p=p, gamma=gamma)(x)
+        values, peer = once(lambda: solve_on_grid(start, hamiltonian, 2.0, 1.0, "very_high", speed), device)
+        tolerance = (values - exact)[judged].abs().max().item()
+        table.add(**row, solver="hj-reachability", seconds=peer, error=tolerance)
+    runs = {tolerance: once(lambda: ours(tolerance), device), 1e-6: (tight, tight_seconds)}
+    for wanted, (values, seconds) in runs.items():
+        figures = {
+            "seconds": seconds,
+            "error": (values - exact).abs().max().item(),
+            "speedup": peer / seconds,
+        }
+        table.add(**row, solver="hjtorch", tolerance=wanted, **figures)
 
 
 def convex(table: Table, device: str, quick: bool) -> None:

@@ -1,7 +1,6 @@
 """The two Lax-Oleinik nets of Darbon and Meng (2021), and the Cole-Hopf form of the first."""
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -52,7 +51,7 @@ class LaxOleinikHJ(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(eps, Real) or not 0 <= eps < torch.inf:
+        if not isinstance(eps, int | float) or not 0 <= eps < torch.inf:
             raise ValueError(f"eps must be a number that is 0 or positive, got {eps!r}.")
         if eps and lagrangian is not None:
             raise ValueError(
@@ -153,7 +152,7 @@ class LaxOleinikHJ(nn.Module):
         return momentum if quantity == "momentum" else self._cost(velocity) - (momentum * velocity).sum(1)
 
 
-def _affine(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> tuple[Tensor, ...]:
+def _affine(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """(x, p, gamma, t, theta) whose scores are |x|^2 / (2 t) less the branches, in centred coordinates."""
     centre = u.detach().mean(0)
     return (x - centre) / t, u - centre, a, 1 / t[:, 0], (u - centre).square().sum(1) / 2

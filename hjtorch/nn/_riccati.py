@@ -267,7 +267,7 @@ def _lowest_form(step: Step, z: Tensor, to_go: Tensor) -> tuple[Tensor, Tensor, 
     forms = (
         torch.tensordot(torch.cat([powers, slopes]), step.coefficients, 1) if shared else step.coefficients
     )
-    terms, count, width = (1 if shared else 5), *forms.shape[1:3]
+    terms, count, width = (1 if shared else 5), forms.shape[1], forms.shape[2]
 
     def values(rows: slice, columns: slice) -> Tensor:
         each = (z[rows] @ forms[:terms, columns]).mul_(z[rows]).sum(3)

@@ -132,7 +132,9 @@ def _converge(problem: Problem, starts: Iterable[_Iterate]) -> Iterator[tuple[_I
 
     An iteration has a fixed cost, so the stragglers of each part of the batch wait to go on together.
     """
-    starts, pending, waiting = iter(starts), [], []
+    starts = iter(starts)
+    pending: list[_Iterate] = []
+    waiting: list[_Iterate] = []
     while True:
         if not pending and (start := next(starts, None)) is not None:
             pending.append(start)

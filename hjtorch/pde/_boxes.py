@@ -48,7 +48,7 @@ def values_by_boxes(
     offsets = offsets.where(gaps <= tolerance, torch.nan)
 
     values = offsets.new_empty(count)
-    strides = sides ** torch.arange(dim - 1, -1, -1, dtype=torch.float64, device=x.device)
+    strides = low.new_tensor([sides**axis for axis in reversed(range(dim))])
     # Vectors as long as a chunk: broadcasting along a short last axis is several times slower.
     size = _CHUNK if x.is_cpu else min(count, 2**22)
     origin, scale = low.repeat(size, 1), (sides / width).repeat(size, 1)

@@ -71,17 +71,11 @@ def cut(
     atom, yes = problem.points[index], torch.ones_like(index, dtype=torch.bool)
     neuron = yes, index, atom, dot(atom, x) - problem.gamma[index]
     plane = yes, slope, dot(slope, centre) - energy, centre
-    state = _Basis(
-        *(torch.arange(count, device=x.device), x, times, aim),
-        *(
-            torch.full_like(aim, torch.inf if fast else 0),
-            torch.full_like(aim, torch.inf),
-            torch.zeros_like(aim),
-        ),
-        *(centre, start.value + energy, start.value.clone()),
-        *(part[:, None].clone() for part in (*neuron, *plane)),
-        inverse=x.new_zeros(count, 2, 2),
-    )
+    rows, never = torch.arange(count, device=x.device), torch.full_like(aim, torch.inf)
+    progress = never.clone() if fast else torch.zeros_like(aim), never, torch.zeros_like(aim)
+    best = centre, start.value + energy, start.value.clone()
+    basis = *(part[:, None].clone() for part in (*neuron, *plane)), x.new_zeros(count, 2, 2)
+    state = _Basis(rows, x, times, aim, *progress, *best, *basis)
     pending = [(0, state)]
     while pending:
         iteration, state = pending.pop()

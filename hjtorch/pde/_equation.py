@@ -15,7 +15,7 @@ class Mixtures(NamedTuple):
     """For each of B momenta, the k neurons whose mixture gives J* or H there."""
 
     inside: np.ndarray  # [B], whether it is in the hull of the p_i
-    index: np.ndarray  # [B, k], into the layer
+    neurons: np.ndarray  # [B, k], indices into the layer
     weights: np.ndarray  # [B, k]
     slopes: np.ndarray  # [B, n], a gradient of J* or H
 

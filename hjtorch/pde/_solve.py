@@ -91,7 +91,7 @@ class HopfSolution(nn.Module):
         self._sampled_at = require_finite(theta, self.initial.p, "hamiltonian").detach()
 
     def _theta(self) -> Tensor:
-        return ConcaveFlow(self.initial.p, self.initial.gamma, self.hamiltonians, 0.0).theta
+        return ConcaveFlow(self.initial.p, self.initial.gamma, list(self.hamiltonians), 0.0).theta
 
     def _dtype(self, x: Tensor) -> torch.dtype:
         return torch.promote_types(x.dtype, self.initial.p.dtype)
@@ -119,6 +119,10 @@ class Solution(HopfSolution):
 
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """S, [...]."""
+        plain = type(t) is float and t >= 0 and isinstance(x, Tensor) and x.dtype == self.initial.p.dtype
+        if plain and self.convexities == ("concave",) and not self.times:
+            net = self._net(x.dtype)  # With nothing to convert or flatten, small calls skip that cost.
+            return max_plus(x, net.p, net.gamma, t=t, theta=net.theta[:, 0])
         return self._evaluate(lambda flow, x, t: flow.value(x, t), x, t)
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
@@ -153,7 +157,9 @@ class Solution(HopfSolution):
         )
 
     def _net(self, dtype: torch.dtype) -> ConcaveFlow:
-        flow = ConcaveFlow(self.initial.p.to(dtype), self.initial.gamma.to(dtype), self.hamiltonians, 0.0)
+        flow = ConcaveFlow(
+            self.initial.p.to(dtype), self.initial.gamma.to(dtype), list(self.hamiltonians), 0.0
+        )
         if readable(flow.p):
             self._verify(flow.theta)
         return flow

@@ -152,8 +152,8 @@ def _cells(layer: MaxPlusHJ, neurons: Neurons) -> tuple[Tensor, bool]:
     anywhere = chords(p, max(_SAMPLED_CELLS, count))[0]
     beside = p.lerp(anywhere[torch.arange(count) % len(anywhere)].lerp(p.mean(0), 0.1), 1e-2)
     found = mixtures(neurons, to_numpy(torch.cat([anywhere[:_SAMPLED_CELLS], beside])), time=0)
-    heaviest = np.take_along_axis(found.index, found.weights.argmax(1)[:, None], axis=1)
-    cells = np.sort(np.where(found.weights > 0, found.index, heaviest)[found.inside], axis=1)
+    heaviest = np.take_along_axis(found.neurons, found.weights.argmax(1)[:, None], axis=1)
+    cells = np.sort(np.where(found.weights > 0, found.neurons, heaviest)[found.inside], axis=1)
     return torch.as_tensor(np.unique(cells, axis=0), device=layer.p.device), False
 
 

@@ -157,9 +157,8 @@ class ColeHopfSolution(nn.Module):
             if quantity in ("value", "momentum") and not (again and t.requires_grad):
                 result = value if quantity == "value" else momentum
             else:
-                laplacian = sum(
-                    gradient(part, at, create_graph=True)[:, k] for k, part in enumerate(momentum.T)
-                )
+                rows = [gradient(part, at, create_graph=True) for part in momentum.T]
+                laplacian = torch.stack(rows, 1).diagonal(dim1=1, dim2=2).sum(1)
                 rate = (self.eps * laplacian - momentum.square().sum(1)) / 2
                 if quantity == "momentum":
                     result = momentum + t[:, None] * gradient(rate, at, create_graph=True)
