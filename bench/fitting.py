@@ -12,6 +12,7 @@ import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ import hjtorch
 from bench.measure import Table, time_call
 
 TARGET = 1e-5
+PAUSE = 0.15  # seconds for the threads of NumPy and torch to stop spinning, so that neither slows the other
 KINDS = ("gaussian-random", "uniform-paraboloid", "uniform-random", "gaussian-paraboloid")
 
 
@@ -138,6 +140,7 @@ def restart(method: Callable[[Problem], Iterator[Tensor]], case: Problem, cap: f
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, interrupt)
+    time.sleep(PAUSE)
     error, start = math.inf, time.perf_counter()
     with contextlib.suppress(TimeoutError):
         signal.setitimer(signal.ITIMER_REAL, cap)
@@ -150,6 +153,7 @@ def restart(method: Callable[[Problem], Iterator[Tensor]], case: Problem, cap: f
 
 
 def timed(case: Problem) -> tuple[float, float]:
+    time.sleep(PAUSE)
     start = time.perf_counter()
     planes = ours(case).cpu()
     seconds = time.perf_counter() - start
@@ -186,7 +190,7 @@ def peers(table: Table, args: argparse.Namespace) -> None:
     for method in methods:
         next(method(problem(0, KINDS[1], 1, 2, args.device, 100)))
     ratios = []
-    for case in (case for case in suite(args, every=4) if case.determined):
+    for case in (case for case in suite(args, every=5) if case.determined):
         results = {"hjtorch": timed(case)} | {
             peer.__name__: restart(peer, case, args.cap) for peer in methods
         }
@@ -244,9 +248,10 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a few problems from each section")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the problems")
-    parser.add_argument("--cap", type=float, default=2, help="seconds that a peer has for each problem")
+    parser.add_argument("--cap", type=float, default=1.5, help="seconds that a peer has for each problem")
     args = parser.parse_args()
     torch.manual_seed(args.seed)
+    import_module("scipy.optimize")  # off the clock, like the peers' imports
     ours(problem(0, KINDS[1], 2, 4, args.device, 500, noise=0.1))
     for name in args.only:
         print(f"# {name}")

@@ -90,6 +90,23 @@ def _system(data: Samples, state: _State, moments: Tensor) -> tuple[Tensor, Tens
     return gram, target - gram @ state.net.planes[..., None]
 
 
+def _harm(state: _State, trial: _State) -> Tensor:
+    """How much each neuron raised the errors of samples by taking them, or by leaving them."""
+    moved = (trial.cell != state.cell).nonzero()[:, 0]
+    culprit = trial.cell.where(trial.net.residual < 0, state.cell).index_select(0, moved)
+    change = (trial.errors - state.errors).index_select(0, moved)
+    return change.new_zeros(state.net.size).index_put_((culprit,), change, accumulate=True)
+
+
+def _moved(data: Samples, moments: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """The moments of the cells `after`, from those of `before` where that is less work."""
+    if data.rows.numel() > 10_000 and 3 * len(moved := (after != before).nonzero()[:, 0]) < len(data):
+        weights, cells = data.weights[moved], torch.cat([after[moved], before[moved]])
+        rows = data.rows.index_select(0, moved.repeat(2))
+        return moments + cell_moments(rows, torch.cat([weights, -weights]), cells, len(moments))
+    return cell_moments(data.rows, data.weights, after, len(moments))
+
+
 def descend(data: Samples, planes: Tensor, steps: int, tolerance: float) -> Net:
     """Levenberg-Marquardt, until a step gains less than the fraction `tolerance` of the loss.
 
@@ -112,31 +129,22 @@ def descend(data: Samples, planes: Tensor, steps: int, tolerance: float) -> Net:
         if promise.sum() < tolerance * len(data) * net.loss:
             break
         trial = _evaluate(data, net.planes + step[..., 0])
-        moved = (trial.cell != state.cell).nonzero()[:, 0]
-        old, new = state.cell[moved], trial.cell[moved]
-
-        # Harm at a sample that changed cell is due to its new neuron if that is too high, else to the old.
-        culprit = new.where(trial.net.residual[moved] < 0, old)
-        change = trial.errors[moved] - state.errors[moved]
-        harm = planes.new_zeros(size).index_put_((culprit,), change, accumulate=True)
-        stiffness = promise / step.square().sum((1, 2)).clamp(min=1e-300)
-        guilty = harm > promise / 2
-        if not trial.net.loss < net.loss:
-            failures += 1
-            if failures == 4:
-                break
-            damping = torch.where(guilty | ~guilty.any(), 2 * damping + 2 * stiffness, damping)
-            continue
-        damping = torch.where(guilty, damping + stiffness, damping / 4)
-        state, failures = trial, 0
+        if trial.net.loss < 0.7 * net.loss:
+            damping = damping / 4
+        else:
+            stiffness = promise / step.square().sum((1, 2)).clamp(min=1e-300)
+            guilty = _harm(state, trial) > promise / 2
+            if not trial.net.loss < net.loss:
+                failures += 1
+                if failures == 4:
+                    break
+                damping = torch.where(guilty | ~guilty.any(), 2 * damping + 2 * stiffness, damping)
+                continue
+            damping = torch.where(guilty, damping + stiffness, damping / 4)
+        before, state, failures = state.cell, trial, 0
         if state.net.loss < 1e-4 * data.floor:
             break
-        if 3 * len(moved) > len(data) or len(data) < 500:
-            moments = cell_moments(data.rows, data.weights, state.cell, size)
-        elif len(moved):
-            weights = data.weights[moved]
-            rows = data.rows.index_select(0, moved.repeat(2))
-            moments += cell_moments(rows, torch.cat([weights, -weights]), torch.cat([new, old]), size)
+        moments = _moved(data, moments, before, state.cell)
     return state.net._replace(steps=taken)
 
 

@@ -6,10 +6,20 @@ from torch import Tensor
 from hjtorch.fitting._log_sum_exp import softmax
 from hjtorch.fitting._max_plus import cell_moments, nearest_tangents, tangent_errors, winners
 from hjtorch.fitting._samples import Net, Samples
+from hjtorch.functional import max_plus
 
 
 def randn(random: torch.Generator, like: Tensor, *shape: int) -> Tensor:
     return torch.randn(shape, generator=random, dtype=torch.float32, device="cpu").to(like)
+
+
+def scatter(data: Samples, size: int, random: torch.Generator) -> Tensor:
+    """Least-squares planes on the Voronoi cells of `size` random samples."""
+    sites = data.z[randn(random, data.rows, len(data)).topk(size).indices]
+    cell = max_plus(data.z, sites, sites.square().sum(1) / 2, return_indices=True)[1]
+    moments = cell_moments(data.rows, data.weights, cell, size)
+    ridge = 1e-3 * torch.eye(sites.shape[1]).to(sites)
+    return torch.linalg.solve_ex(moments[:, :-1, :-1] + ridge, moments[:, :-1, -1])[0]
 
 
 def _bends(data: Samples, net: Net, cell: Tensor, random: torch.Generator) -> Tensor:

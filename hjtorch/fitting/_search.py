@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.fitting import _log_sum_exp, _max_plus
-from hjtorch.fitting._moves import add_faint, add_tangents, shrink, split
+from hjtorch.fitting._moves import add_faint, add_tangents, scatter, shrink, split
 from hjtorch.fitting._rare import regroup, thin
 from hjtorch.fitting._samples import Net, Samples
 
@@ -28,9 +28,10 @@ class Search:
     random: torch.Generator
     report: Callable[[Net], None]  # called after each descent
     learn_eps: bool
+    rough: bool = False  # whether more samples follow, so that rare neurons can wait
 
-    def on(self, data: Samples) -> "Search":
-        return replace(self, data=data)
+    def on(self, data: Samples, rough: bool = False) -> "Search":
+        return replace(self, data=data, rough=rough or self.rough)
 
     def descend(self, planes: Tensor, eps: float, steps: int, tolerance: float) -> Net:
         if eps:
@@ -88,6 +89,14 @@ class Search:
             planes = smooth.planes
         return self.descend(planes, net.eps, 60, 2e-3)
 
+    def begin(self, limit: int) -> Net:
+        """A first max-plus net. With samples to spare, a random partition is quicker than growing one."""
+        data = self.data
+        if limit == 1 or limit > 32 or len(data) < 8 * limit * data.rank:
+            return self.descend(data.rows.new_zeros(1, len(data.slopes)), 0.0, 1, 1e-2)
+        planes = scatter(data, limit + limit // 4 + 1, self.random)
+        return self.contract(self.descend(planes, 0.0, 25, 1e-2), limit)
+
     def grow(self, net: Net, limit: int) -> Net:
         """Double the net until it has `limit` neurons or fits exactly."""
         for _ in range(limit.bit_length() + 1):
@@ -113,6 +122,7 @@ class Search:
         failures, hottest = 0, 0.8
         while failures < min(patience, 1 + limit // 2) and not self.exact(net):
             count = max(2, net.size >> (1 + failures))
+            # In many dimensions, cells with few samples for each unknown stick unless they are smoothed.
             crowded = self.data.rank > 5 and net.size * self.data.rank > self.data.equations / 19
             if crowded and not net.eps and failures % 2 == 0 and net.loss > 1e-3:
                 planes = split(self.data, net, max(2, net.size // 4), self.random)
@@ -138,7 +148,7 @@ class Search:
             # No neuron can replace one whose own samples determine it, unless the two are equal.
             spare = shrink(self.data, net.planes, 0.0, net.size, self.data.floor)
             net = net if len(spare) == net.size else self.descend(spare, 0.0, 5, 1e-2)
-            if not thin(self.data, net.planes).any():
+            if self.rough or not thin(self.data, net.planes).any():
                 return net
         for trial in self.regroup(net, net.size) if self.exact(net) else []:
             net = trial if self.exact(trial) else net

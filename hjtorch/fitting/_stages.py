@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hjtorch.fitting._log_sum_exp import residuals, softmax
 from hjtorch.fitting._max_plus import winners
+from hjtorch.fitting._rare import thin
 from hjtorch.fitting._samples import Net, Samples
 from hjtorch.fitting._search import Search
 
@@ -59,22 +60,19 @@ def solve(
     `eps` is None for max-plus, and 0 where it is to be learned.
     """
     data = search.data
-    planes, smooth = (data.rows.new_zeros(1, len(data.slopes)), 0.0) if start is None else start[:2]
     rows = max(400, _SAMPLES_PER_UNKNOWN * limit * data.rank)
     if len(data) > 2 * rows:
-        coarse, net = solve(
-            search.on(data[: max(rows, len(data) // 25)]), limit, eps, start, min(patience, 2)
-        )
+        few = search.on(data[: max(rows, len(data) // 50)], rough=True)
+        coarse, net = solve(few, limit, eps, start, min(patience, 2))
         search = search.on(data.with_emphasis(coarse.data.emphasis))
         before, net = net, search.descend(net.planes, net.eps, 15, 2e-3)
-        if search.exact(net):
+        if search.exact(net) and not thin(coarse.data, net.planes).any():
             return search, net
         # Unless the new samples show something that the few did not, the search is all but over.
         net = search.improve(net, limit, patience if search.gain(net, before) > 0.3 else 1)
     else:
-        search, net = _explore(
-            search, search.descend(planes, smooth, 5 if start else 1, 1e-2), limit, eps, patience
-        )
+        net = search.descend(start.planes, start.eps, 5, 1e-2) if start else search.begin(limit)
+        search, net = _explore(search, net, limit, eps, patience)
     return _balance(search, search.trim(net))
 
 
