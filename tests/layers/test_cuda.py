@@ -96,8 +96,7 @@ def test_triton_compiles_nothing_for_a_new_batch_size(eps, dim):
     assert len(compiled) == kernels
 
 
-@pytest.mark.parametrize("points, dim", [(2**27 + 9, 16), (2**25 + 9, 64), (2**31 // 4500 + 9, 4500)])
-def test_triton_with_more_than_2_to_the_31_elements_in_x(eps, points, dim):
+def check_huge_x(eps, points, dim):
     need_memory(30)
     arguments = problem(1, 5, dim, device="cuda")
     x = torch.randn(points, dim, device="cuda", requires_grad=True)
@@ -111,8 +110,7 @@ def test_triton_with_more_than_2_to_the_31_elements_in_x(eps, points, dim):
         assert_close(x.grad[part], exact["x"].grad)
 
 
-@pytest.mark.parametrize("neurons, dim", [(2**27 + 9, 16), (2**25 + 9, 64), (2150, 10**6)])
-def test_triton_with_more_than_2_to_the_31_elements_in_p(eps, neurons, dim):
+def check_huge_p(eps, neurons, dim):
     need_memory(40)
     x = torch.randn(2, dim, device="cuda") / dim**0.5
     p = torch.randn(neurons, dim, device="cuda", requires_grad=True)
@@ -125,6 +123,17 @@ def test_triton_with_more_than_2_to_the_31_elements_in_p(eps, neurons, dim):
     assert_close(value, expected)
     assert_close(p.grad[-5:], exact["p"].grad)
     assert not p.grad[:100].any()
+
+
+def test_triton_with_more_than_2_to_the_31_elements():
+    """One test, so that parallel workers do not compete for the card's memory."""
+    for eps in None, 0.3:
+        for rows, dim in (2**27 + 9, 16), (2**25 + 9, 64):
+            check_huge_x(eps, rows, dim)
+            check_huge_p(eps, rows, dim)
+        check_huge_x(eps, 2**31 // 4500 + 9, 4500)
+        check_huge_p(eps, 2150, 10**6)
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("dim", [3, 40])

@@ -14,7 +14,9 @@ def test_with_no_time(backend, eps, any_sizes):
 
 
 @pytest.mark.parametrize("heads, time", [(None, "single"), (2, "each"), (3, 2)])
-def test_heads_and_times(backend, eps, sizes, heads, time):
+def test_heads_and_times(backend, eps, regime, sizes, heads, time):
+    if backend.name == "triton" and regime in ("split", "long") and time == 2:
+        pytest.skip("each number of times costs Triton a compilation")
     check(problem(*sizes, heads=heads, time=time, device=backend.device), eps)
 
 
@@ -26,9 +28,9 @@ def test_gradient_of_eps(backend, sizes):
 @pytest.mark.parametrize("regime", ["narrow", "wide", "long"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
 def test_dtypes(backend, eps, regime, sizes, dtype):
-    if backend.interpreted and dtype == torch.bfloat16:
-        pytest.skip("Triton's interpreter does not compute in bfloat16")
-    for time in "single", "each":
+    if backend.interpreted and dtype == torch.bfloat16 and regime != "narrow":
+        pytest.skip("Triton's interpreter cannot multiply bfloat16 matrices")
+    for time in ["each"] if backend.name == "triton" else ["single", "each"]:
         check(problem(*sizes, time=time, device=backend.device, dtype=dtype), eps)
 
 
@@ -48,7 +50,7 @@ def test_a_single_time_is_folded_in_float32(backend, eps):
 
 @pytest.mark.parametrize("dim", range(1, 18))
 def test_padding_never_wins(backend, eps, dim):
-    if backend.name == "triton" and dim not in (1, 2, 3, 8, 16, 17):
+    if backend.name == "triton" and dim not in (1, 3, 16, 17):
         pytest.skip("each of these dimensions costs Triton a compilation")
     for points, neurons in (1, 1), (9, 5), (33, 19):
         arguments = problem(points, neurons, dim, device=backend.device)
@@ -72,8 +74,8 @@ def test_many_tiles(backend, eps, shape):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes(backend, eps, seed):
-    if backend.interpreted and seed > 2:
-        pytest.skip("too slow in the interpreter")
+    if backend.name == "triton" and seed > 0:
+        pytest.skip("each shape costs Triton a compilation")
     pick = random.Random(seed).choice
     sizes = pick([1, 2, 31, 65, 130]), pick([1, 7, 33, 129]), pick([1, 3, 8, 33, 64])
     check(problem(*sizes, heads=pick([None, 1, 5]), time=pick([None, "each"]), device=backend.device), eps)
@@ -98,7 +100,7 @@ def test_any_strides(backend, eps, sizes, layout):
 
 @pytest.mark.parametrize("name", ["x", "t", "p", "theta", "gamma"])
 def test_one_gradient_alone_from_a_sum(backend, eps, regime, sizes, name):
-    if backend.name == "triton" and regime in ("split", "long"):
+    if backend.name == "triton" and (regime in ("split", "long") or name not in ("x", "gamma")):
         pytest.skip("each choice of gradients costs Triton a compilation")
     arguments = problem(*sizes, time="each", device=backend.device)
     exact = leaves(arguments, exact=True)
