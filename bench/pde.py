@@ -57,8 +57,13 @@ def grid(table: Table, device: str, quick: bool) -> None:
     for dim, size in ((2, 101), (3, 31), (4, 15)) if quick else ((2, 401), (3, 101), (4, 41)):
         corners = torch.tensor(list(itertools.product([-1.0, 1.0], repeat=dim)), device=device)
         race(table, "Huber", corners, torch.zeros_like(corners[:, 0]), kinetic, size, 1.0)
-    p, gamma = torch.randn(32, 4).tanh().to(device), torch.rand(32).to(device)
-    race(table, "random", p, gamma, lambda p: kinetic(p) + p[..., 0] * p[..., 1] / 4, size, 1.25)
+
+
+def random_grid(table: Table, device: str, quick: bool) -> None:
+    """The same race at n = 4, with two random neurons in each orthant and a quartic term in H."""
+    signs = torch.tensor(list(itertools.product([-1.0, 1.0], repeat=4))).repeat(2, 1)
+    p, gamma = (signs * (0.4 + 0.6 * torch.rand(32, 4))).to(device), (torch.rand(32) / 2).to(device)
+    race(table, "random", p, gamma, lambda p: (p**2 / 4 + p**4 / 8).sum(-1), 15 if quick else 41, 1.0)
 
 
 def race(
@@ -199,7 +204,7 @@ def min_plus(table: Table, device: str, quick: bool) -> None:
         )
 
 
-CASES = {case.__name__: case for case in (convex, grid, dimensions, waves, theory, min_plus)}
+CASES = {case.__name__: case for case in (convex, grid, random_grid, dimensions, waves, theory, min_plus)}
 
 
 @torch.no_grad()

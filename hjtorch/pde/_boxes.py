@@ -41,8 +41,9 @@ def values_by_boxes(
         slopes, offsets, gaps = _lattice(maximise, low, width, sides, tolerance)
         # Gaps shrink with the square of a box's side.
         typical = float(gaps.kthvalue(math.ceil(0.99 * len(gaps))).values)
-        wanted = math.ceil(1.1 * sides * math.sqrt(max(typical, 0) / tolerance))
-        if typical <= tolerance or sides == finest or wanted > 2 * finest:
+        wanted = math.ceil(1.2 * sides * math.sqrt(max(typical, 0) / tolerance))
+        left_over = count * float((gaps > tolerance).double().mean())
+        if typical <= tolerance or sides == finest or wanted > 2 * finest or left_over < 2 * wanted**dim:
             break
         sides = min(wanted, finest)
     offsets = offsets.where(gaps <= tolerance, torch.nan)

@@ -150,7 +150,7 @@ class Problem:
         The gradient of a quadratic is affine, so its values at the neurons give it for every mixture.
         """
         neurons = len(self.points)
-        if self.basis is None or self.basis.shape[1] < 256 or times * neurons > 8 * count:
+        if self.basis is None or self.basis.shape[1] < 256 or times * neurons > 3 * count:
             return None
         a, b = self.interior[:2]
         line, each = torch.stack([a, (a + b) / 2, b]), torch.eye(times).to(a)
