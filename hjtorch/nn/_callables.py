@@ -65,7 +65,7 @@ class Following(TorchFunctionMode):
             return type(value)(map(self._follow, value))
         if not isinstance(value, Tensor):
             return value
-        value = recordable(self.stand_ins.get(id(value), value))
+        value = recordable(self.stand_ins.get(id(value), value) if self.stand_ins else value)
         return value.to(self.device, self.dtype if value.is_floating_point() else value.dtype)
 
 
