@@ -19,7 +19,9 @@ def _scan(job: Problem, K: Plan, value: Buffer, extra: Buffer, doubts: Doubts = 
     tiles = job.groups * cdiv(job.size, K.own)
     busy = cdiv(tiles, 16) if listed else tiles
     # A part must outlast the launch of the kernel that merges it.
-    least = 256 if K.method == "fma" else max(256, 2**15 // max(job.n, 32))
+    least = (
+        256 if K.method == "fma" else max(K.other if job.family == "few" else 256, 2**15 // max(job.n, 32))
+    )
     span, count = shares(busy, min(job.wanted(K), 1024 * busy), job.m, K.other, least)
     merged = count > 1 or K.task == "screen"
     if merged and span > 2**24:  # a part's index is kept as a float

@@ -95,7 +95,7 @@ def family(dtype: torch.dtype, points: int, m: int, n: int) -> str:
 
 def divides_n(points: int, m: int, n: int) -> bool:
     """Whether there are too few scores to fill a card, so that programs must share the coordinates."""
-    return n >= 2048 and cdiv(points, 64) * cdiv(m, 64) <= 32
+    return n >= 2048 and cdiv(points, 64) * cdiv(m, 64) <= (1024 if points <= FEW_POINTS else 32)
 
 
 def screens(points: int, m: int, n: int) -> bool:

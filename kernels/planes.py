@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from hjtorch.kernels.forward import Doubts
-from hjtorch.kernels.scores import Side, read_block
+from hjtorch.kernels.scores import INF, Side, read_block
 
 
 @triton.jit
@@ -28,16 +28,30 @@ def _bits(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _magnitudes(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, n: tl.constexpr, depth: tl.constexpr
+) -> tl.tensor:
+    block = tl.abs(read_block(rows, live, start, n, depth, True))
+    return tl.where(block < INF, block, 0)
+
+
+@triton.jit
 def survey(
     p: tl.tensor, reach: tl.tensor, count: int, n: tl.constexpr, rows: tl.constexpr, depth: tl.constexpr
 ) -> None:
-    """Raise `reach` [n] to the bits of the largest finite magnitude in each column of p."""
-    program = tl.program_id(0).to(tl.int64)
-    blocks: tl.constexpr = (n + depth - 1) // depth
-    row, start = program // blocks * rows + tl.arange(0, rows), program % blocks * depth
-    bits = _bits(read_block(p + row * n, row < count, start, n, depth, True))
-    k = start + tl.arange(0, depth)
-    tl.atomic_max(reach + k, tl.max(tl.where(bits < 0x7F800000, bits, 0), 0), k < n, sem="relaxed")
+    """Raise `reach` [n] to the bits of the largest share that each column has of a row's largest entry.
+
+    Shares reveal the columns' units, and one outlying entry cannot distort them.
+    """
+    row = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)
+    extent = tl.zeros((rows, depth), tl.float32)
+    for start in range(0, n, depth):
+        extent = tl.maximum(extent, _magnitudes(p + row * n, row < count, start, n, depth))
+    inverse = powers(tl.max(extent, 1), 0)[1][:, None]
+    for start in range(0, n, depth):
+        shares = tl.max(_magnitudes(p + row * n, row < count, start, n, depth) * inverse, 0)
+        k = start + tl.arange(0, depth)
+        tl.atomic_max(reach + k, _bits(shares), k < n, sem="relaxed")
 
 
 @triton.jit

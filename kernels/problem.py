@@ -87,9 +87,9 @@ class Problem(Schedule):
 
     def _split(self, follower: Side, leader: Side, counts: tuple[int, int], doubts: Doubts) -> Buffer:
         """Fill in two sides' planes, with columns balanced for the leader. Returns their reach."""
-        reach, depth = self.scratch(torch.int32, self.n, zeroed=True), min(32, next_power_of_2(self.n))
-        programs = cdiv(counts[1], 256) * cdiv(self.n, depth)
-        self.add(planes.survey, programs, (leader.data, reach, counts[1]), (self.n, 256, depth))
+        reach, depth = self.scratch(torch.int32, self.n, zeroed=True), min(128, next_power_of_2(self.n))
+        rows = 4096 // depth
+        self.add(planes.survey, cdiv(counts[1], rows), (leader.data, reach, counts[1]), (self.n, rows, depth))
         width = cdiv(self.n, 16) * 16
         rows, depth = row_tile(width)
         constants = (self.n, width, rows, depth, doubts is not NO_DOUBTS)

@@ -6,6 +6,7 @@ constants, its dtypes and the alignment of its pointers. A schedule holds no ten
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,6 +30,7 @@ _TYPES = {
     torch.int64: "i64",
 }
 COMPILED: dict[tuple, CompiledKernel] = {}
+_loading = threading.Lock()  # Triton shows a kernel's launcher before it has loaded the kernel
 
 
 @dataclass(frozen=True)
@@ -127,11 +129,12 @@ class Schedule:
     @cached_property
     def _loaded(self) -> list[tuple]:
         target = triton.runtime.driver.active.get_current_target()
-        kernels = [launch.compile(target, self.device.index) for launch in self.launches]
-        return [
-            (kernel.run, kernel, launch.programs, _address(launch.arguments), launch.constants)
-            for kernel, launch in zip(kernels, self.launches, strict=True)
-        ]
+        with _loading:
+            kernels = [launch.compile(target, self.device.index) for launch in self.launches]
+            return [
+                (kernel.run, kernel, launch.programs, _address(launch.arguments), launch.constants)
+                for kernel, launch in zip(kernels, self.launches, strict=True)
+            ]
 
     def __call__(self, *inputs: Tensor | float | None) -> list[Any]:
         """Run on the device's current stream, and return the results."""

@@ -156,7 +156,7 @@ def share(side: Side, part: tl.tensor, span: tl.tensor, K: tl.constexpr, neurons
     """Where a part of a side starts, where its masked tiles start, and where it ends."""
     start = (part * (span // K.other) * K.other).to(side.size.dtype)
     end = tl.minimum(start + span, side.size)
-    if neurons:
+    if neurons and K.method != "fma":
         end = end // K.grain * K.grain
     return start, end // K.other * K.other if K.peeled else start, end
 
@@ -232,7 +232,12 @@ def score(
         s += tl.load(where, mine(own.live, K) & theirs(other.live, K), other=0)
     elif K.method != "fma":
         # An end that is unknown to the compiler keeps it from unrolling the loop and spilling registers.
-        s += multiply(own, other, 0, tl.where(neurons.size > 0, K.width, 0), K, flipped)
+        product = multiply(own, other, 0, tl.where(neurons.size > 0, K.width, 0), K, flipped)
+        if K.terms == 1 and (K.task == "lse" or K.task == "gradient"):
+            # Triton would move a plain sum into the tensor cores, which round unlike a stored plan.
+            s = tl.fma(product, tl.full(product.shape, 1, K.real), tl.broadcast_to(s, product.shape))
+        else:
+            s += product
     for k in tl.static_range(len(own.columns)):
         a, b = tl.broadcast(mine(own.columns[k], K), theirs(other.columns[k], K))
         s = tl.fma(a, b, tl.broadcast_to(s, a.shape))

@@ -62,12 +62,12 @@ def direct(x: Any, p: Any, gamma: Any, t: Any, theta: Any, eps: Any) -> Tensor |
         )
         if t is not None or theta is not None:
             plain = plain and type(t) is float and theta.shape == neurons and theta.device == device
-            plain = plain and theta.dtype is dtype and dtype.itemsize > 2
+            plain = plain and theta.dtype is dtype and dtype in (torch.float32, torch.float64)
     except AttributeError:
         return None
     if not plain:
         return None
-    if t:
+    if t is not None:
         gamma = torch.add(gamma, theta, alpha=t)
     aligned = (x.data_ptr() | p.data_ptr() | gamma.data_ptr()) % 16 == 0
     job = _direct_schedule(device, dtype, shape, p.shape, neurons, aligned, eps is None, _tf32())

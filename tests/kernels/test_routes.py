@@ -76,6 +76,19 @@ def test_planes_with_badly_scaled_rows_and_columns(planes, m, eps):
     check(arguments, eps, gradients=False)
 
 
+@both
+def test_planes_with_one_outlying_entry(planes, eps):
+    arguments = problem(128, 128, 16, device=DEVICE)
+    arguments["p"][7, 3] = 1e12
+    arguments["gamma"] = arguments["p"].square().sum(-1) / 2
+    check(arguments, eps)
+
+
+def test_no_neuron_falls_between_two_parts():
+    arguments = problem(2, 516, 5, device=DEVICE, dtype=torch.float64)
+    check(arguments, 3.0)
+
+
 def test_planes_give_a_gradient_to_columns_where_one_side_is_zero(planes):
     arguments = problem(128, 130, 40, device=DEVICE)
     arguments["p"][:, 3] = 0
@@ -102,6 +115,14 @@ def test_the_backward_pass_sees_the_scores_of_the_forward_pass(planes, shape):
     log_sum_exp(**arguments, eps=1e-20).sum().backward()
     assert arguments["gamma"].grad.sum() == -shape[0]
     assert_close(arguments["x"].grad, arguments["p"][max_plus(**arguments, return_indices=True)[1]])
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("shape", [(200, 128, 64), (200, 128, 256), (5, 2048, 64)])
+def test_16_bit_weights_sum_to_one_at_a_tiny_eps(shape):
+    arguments = leaves(problem(*shape, device=DEVICE, dtype=torch.bfloat16))
+    log_sum_exp(**arguments, eps=1e-20).sum().backward()
+    assert arguments["gamma"].grad.float().sum() == -shape[0]
 
 
 def test_a_screen_leaves_few_points_in_doubt(planes, doubts):

@@ -96,12 +96,14 @@ def test_triton_compiles_nothing_for_a_new_batch_size(eps, dim):
     assert len(compiled) == kernels
 
 
-def check_huge_x(eps, points, dim):
-    need_memory(30)
-    arguments = problem(1, 5, dim, device="cuda")
+def check_huge_x(eps, points, dim, neurons=20):
+    need_memory(40)
+    arguments = problem(1, neurons, dim, device="cuda")
     x = torch.randn(points, dim, device="cuda", requires_grad=True)
-    value = fused(**arguments | {"x": x}, eps=eps)
+    gamma = arguments["gamma"].clone().requires_grad_()
+    value = fused(x, arguments["p"], gamma, eps=eps)
     value.sum().backward()
+    assert gamma.grad.double().sum().item() == pytest.approx(-points, rel=2e-5)
     for part in slice(0, 50), slice(-50, None):
         exact = leaves(arguments | {"x": x[part]}, exact=True)
         expected = dense(**exact, eps=eps)
@@ -132,6 +134,7 @@ def test_triton_with_more_than_2_to_the_31_elements():
             check_huge_x(eps, rows, dim)
             check_huge_p(eps, rows, dim)
         check_huge_x(eps, 2**31 // 4500 + 9, 4500)
+        check_huge_x(eps, 2**25 + 9, 64, neurons=512)
         check_huge_p(eps, 2150, 10**6)
     torch.cuda.empty_cache()
 
