@@ -29,7 +29,7 @@ for eps, points in (0.05, 2**11), (0.01, 2**12), (0.002, 2**14), (0.0005, 2**15)
     smooth.eps = eps
     sample = 2 * torch.quasirandom.SobolEngine(2).draw(points // (4 if args.quick else 1), dtype=p.dtype) - 1
     optimizer = HessianFree([smooth.gamma])
-    for _ in range(8):
+    for _ in range(3 if args.quick else 8):
         optimizer.step(lambda sample=sample: smooth(sample).mean() + smooth.gamma.mean())
 
 potential = MaxPlusHJ.from_parameters(p=p, gamma=smooth.gamma).requires_grad_(False)
