@@ -8,7 +8,15 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-g0",
+    "-fno-fast-math",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fvisibility=hidden",
+]
 
 # Plainest first: of a library function that several builds instantiate, the linker keeps the first copy.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}

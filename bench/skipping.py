@@ -6,6 +6,7 @@ Every time is that of a whole call, with all rounding and sorting on the clock.
 import argparse
 import re
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -109,7 +110,7 @@ def compare(case: Case, args: argparse.Namespace) -> dict:
     if peers:
         best = min(peers, key=peers.__getitem__)
         row |= {"best_peer": best, "over_best_peer": peers[best] / own}
-    return row | {f"{name} ms": time for name, time in peers.items()}
+    return row | {f"{name} ms": ms for name, ms in peers.items()}
 
 
 def main() -> None:
@@ -119,13 +120,17 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu"], default="cpu")
     parser.add_argument("--data", help="MNIST's four IDX files (default: download them)")
     parser.add_argument("--peers", default="", help="a regular expression for the functions in peers.py")
-    parser.add_argument("--budget", type=float, default=0.1, help="seconds for each timing")
+    parser.add_argument("--budget", type=float, default=0.2, help="seconds for each timing")
     parser.add_argument("--output", type=Path, default=RESULTS)
     args = parser.parse_args()
     args.shrink = 16 if args.quick else 1
     torch.manual_seed(0)
     print("instruction set:", cpp.instruction_sets()[0])
     table = Table("skipping", folder=args.output)
+    # New threads can share one core for a second or so, before the system spreads them out.
+    until = time.monotonic() + 2 / args.shrink
+    while time.monotonic() < until:
+        ours(*normal(1000, 1000, 8), None)
     for name in args.suite or SUITES:
         for case in SUITES[name](args):
             table.add(suite=name, **compare(case, args))

@@ -57,8 +57,10 @@ inline double brute_cycles(const Layer& layer) {
 inline void brute_forward(const Layer& layer, Team team) {
   const Method method = choose(layer, layer.call->allowed).method;
   const Order order = method == kRows ? kFolded : kChained;
-  split_forward(layer, team, order, method == kTiles ? kPanel : 3,
-                [&](const Layer& part) { method == kTiles ? tiles_forward(part) : by_rows(part, order); });
+  split_forward(layer, team, order, method == kTiles ? kPanel : 3, [&](const Layer& part) {
+    if (method != kTiles) return by_rows(part, order);
+    is_narrow(part) ? narrow_forward(part) : tiles_forward(part);
+  });
 }
 
 inline void chained_backward(const Layer& layer) {
@@ -70,8 +72,8 @@ inline void brute_backward(const Layer& layer, Team team) {
   split_backward(layer, team, [](const Layer& part) { chained_backward(part), by_rows(part, kFolded); });
 }
 
-// The two below take one head, forwards or backwards. They return false, with nothing done, if they would not
-// pay.
+// try_pruning and try_screening take one head, forwards or backwards. Where they would not pay, they do
+// nothing and return false.
 
 inline bool try_pruning(const Layer& layer, Team team) {
   if (!Pruner::applies(layer, team) || (layer.grad && layer.any_in(kFolded))) return false;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "narrow.h"
 #include "sampling.h"
 #include "tiles_backward.h"
 
@@ -122,7 +123,10 @@ struct PruneCosts {
   static constexpr double kBox = 200, kPoint = 8;
 
   explicit PruneCosts(const Layer& layer)
-      : score((layer.width() + (layer.smooth ? 10.0 : 3.0)) / kPanel * (layer.grad ? 2 : 1)),
+      : score((layer.width() + (layer.smooth       ? 10.0
+                                : is_narrow(layer) ? 2.0
+                                                   : 3.0)) /
+              kPanel * (layer.grad ? 2 : 1)),
         filter((4.0 * layer.width() + 6) / kLanes),
         halve((layer.width() + 1.0) * (HJ_BYTES > 16 ? 4.0 / kLanes : 2)) {}
 
@@ -139,7 +143,7 @@ class Pruner {
   // Whether the shapes leave enough to gain to be worth a look at the data.
   static bool applies(const Layer& layer, Team team) {
     return layer.allows(kPrune) && layer.width() <= kPruneMaxWidth && layer.neurons < 1 << 30 &&
-           layer.points >= 256 * team.size &&
+           layer.points >= 384 * team.size && layer.points * layer.neurons >= 200'000 &&
            layer.neurons * PruneCosts(layer).score > 2 * PruneCosts::kPoint + 10 * PruneCosts(layer).halve;
   }
 
@@ -192,6 +196,7 @@ class Pruner {
 
   void forward(const Layer& layer) const {
     each_leaf(layer, [&](const Points& points, const Neurons& neurons) {
+      if (is_narrow(layer)) return reduce_narrow(layer, points, neurons);
       Running running[2];
       for (Size b = 0; b < points.count; b += kPanel)
         for (Size i = 0; i < neurons.count; i += kTileChunk)

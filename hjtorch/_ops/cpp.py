@@ -79,14 +79,25 @@ def direct(x: Tensor, p: Any, gamma: Any, t: Any, theta: Any, eps: Any) -> Tenso
     item_size = _ITEM_SIZES.get(dtype)
     if not (item_size and shape and _ready(x, dtype) and _ready(p, dtype) and _ready(gamma, dtype)):
         return None
-    *leading, dim = shape
-    neurons = gamma.shape
-    if p.shape != (*neurons, dim) or not 1 <= len(neurons) <= 2 or 0 in shape or 0 in neurons:
+    neurons, size = gamma.shape, x.numel()
+    leading = list(shape)
+    dim = leading.pop()
+    if len(neurons) == 1:
+        heads, count = 1, neurons[0]
+        fits = p.shape == (count, dim)
+    elif len(neurons) == 2:
+        heads, count = neurons
+        fits = p.shape == (heads, count, dim)
+        leading.append(heads)
+    else:
+        return None
+    if not (fits and size and heads and count):
         return None
     if eps is not None and not (type(eps) in (float, int) and _TINY[item_size] <= eps < math.inf):
         return None
 
-    times = t_address = theta_address = time = 0
+    times = t_address = theta_address = 0
+    time = 0.0
     if t is not None or theta is not None:
         if not (_ready(theta, dtype) and theta.shape == neurons):
             return None
@@ -98,17 +109,13 @@ def direct(x: Tensor, p: Any, gamma: Any, t: Any, theta: Any, eps: Any) -> Tenso
         else:
             return None
 
-    heads = 1
-    if len(neurons) == 2:
-        heads = neurons[0]
-        leading.append(heads)
-    value = x.new_empty(leading)
+    value = x.new_empty(size=leading)  # By position, torch takes half as long again to read it.
     settings = _settings
     settings.used |= _cpu.run(
         settings.instruction_set, settings.allowed, item_size,
-        1, x.numel() // dim, heads, neurons[-1], dim, times,
+        1, size // dim, heads, count, dim, times,
         x.data_ptr(), 0, t_address, 0, p.data_ptr(), 0, theta_address, 0, gamma.data_ptr(), 0, time,
-        eps is not None, eps or 0, 0,
+        eps is not None, eps or 0.0, 0,
         value.data_ptr(), 0, 0,
     )  # fmt: skip
     return value
@@ -122,7 +129,7 @@ def max_plus(
     x: Tensor, t: Tensor | None, p: Tensor, theta: Tensor | None, gamma: Tensor, indexed: bool = True
 ) -> tuple[Tensor, Tensor]:
     shape = (*x.shape[:2], p.shape[1])
-    value, index = x.new_empty(shape, dtype=accumulator(x.dtype)), x.new_empty(shape, dtype=torch.int64)
+    value, index = x.new_empty(*shape, dtype=accumulator(x.dtype)), x.new_empty(*shape, dtype=torch.int64)
     _run((x, t, p, theta, gamma), None, (value, None, index if indexed else None))
     return _narrow(value, x), index
 

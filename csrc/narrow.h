@@ -1,0 +1,71 @@
+// Max-plus in up to three coordinates, where storing a score costs as much as computing it: the tiles'
+// arithmetic, reduced in registers.
+#pragma once
+
+#include "tiles.h"
+
+namespace hj {
+namespace {
+
+inline bool is_narrow(const Layer& layer) { return !layer.smooth && layer.heads == 1 && layer.width() <= 3; }
+
+template <int Width, bool Indexed>
+void reduce_narrow(const Layer& layer, const Points& points, const Neurons& neurons) {
+  // The times come first in the chain.
+  const Real *rows[Width], *columns[Width], *gamma = neurons.gamma;
+  Size strides[Width];
+  HJ_UNROLL for (int k = 0; k < Width; ++k) {
+    const bool time = k < layer.times;
+    const Matrix column = time ? neurons.theta.from_column(k) : neurons.p.from_column(k - layer.times);
+    rows[k] = points.rows + (time ? layer.dim + k : k - layer.times) * points.stride;
+    columns[k] = column.data, strides[k] = column.row;
+  }
+  const Size count = neurons.count;
+  for (Size b = 0; b < points.count; b += kPanel) {
+    Vec x[2][Width], top[2] = {splat(-kInfinity), splat(-kInfinity)}, nan[2] = {};
+    Ints index[2] = {}, number{};
+    HJ_UNROLL for (int k = 0; k < Width; ++k) x[0][k] = load(rows[k] + b),
+                                              x[1][k] = load(rows[k] + b + kLanes);
+    const auto absorb = [&](Size i, Size j) __attribute__((always_inline)) {
+      HJ_UNROLL for (int half = 0; half < 2; ++half) {
+        Vec first = -splat(gamma[i]), second = -splat(gamma[j]);
+        HJ_UNROLL for (int k = 0; k < Width; ++k) {
+          first = mul_add(splat(columns[k][i * strides[k]]), x[half][k], first);
+          second = mul_add(splat(columns[k][j * strides[k]]), x[half][k], second);
+        }
+        const Vec best = max(first, second);
+        nan[half] = mark_nan(nan[half], first, second);
+        if (Indexed) index[half] = best > top[half] ? number - (second > first) : index[half];
+        top[half] = max(best, top[half]);
+      }
+      number += 2;
+    };
+    for (Size i = 0; i + 1 < count; i += 2) absorb(i, i + 1);
+    if (count % 2) absorb(count - 1, count - 1);
+    HJ_UNROLL for (int half = 0; half < 2; ++half) {
+      const Running result{nan[half] == nan[half] ? top[half] : nan[half], Vec{}, Vec{}, index[half]};
+      if (b + half * kLanes < points.count)
+        result.emit(layer, points.part(b + half * kLanes, kLanes), neurons, 0);
+    }
+  }
+}
+
+inline void reduce_narrow(const Layer& layer, const Points& points, const Neurons& neurons) {
+  using Reduce = void (*)(const Layer&, const Points&, const Neurons&);
+  constexpr Reduce versions[3][2] = {{reduce_narrow<1, false>, reduce_narrow<1, true>},
+                                     {reduce_narrow<2, false>, reduce_narrow<2, true>},
+                                     {reduce_narrow<3, false>, reduce_narrow<3, true>}};
+  versions[layer.width() - 1][layer.index != nullptr](layer, points, neurons);
+}
+
+inline void narrow_forward(const Layer& layer) {
+  constexpr Size kBlock = 256;
+  alignas(64) Real rows[3 * kBlock];
+  layer.report(kTiles);
+  for (Size b = 0; b < layer.points; b += kBlock)
+    reduce_narrow(layer, pack_points(layer, {b, least(kBlock, layer.points - b)}, rows, kBlock),
+                  neurons_of(layer));
+}
+
+}  // namespace
+}  // namespace hj
