@@ -65,7 +65,7 @@ def max_plus(
     tensor([2.5000, 3.5000])
     """
     if return_indices:
-        value, index = arguments.evaluate("index", x, p, gamma, t, theta, None)
+        value, index = shortcut.indexed(x, p, gamma, t, theta)
         return value, index
     return shortcut.value(x, p, gamma, t, theta, None)
 

@@ -33,9 +33,15 @@ class Backend(Protocol):
     """A module with these functions. `needs` says which gradients to compute; the rest are None."""
 
     def max_plus(
-        self, x: Tensor, t: Tensor | None, p: Tensor, theta: Tensor | None, gamma: Tensor, indexed: bool = True
+        self,
+        x: Tensor,
+        t: Tensor | None,
+        p: Tensor,
+        theta: Tensor | None,
+        gamma: Tensor,
+        indexed: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """The largest score and its int64 index, each [C, B, H]. Unless `indexed`, the index may be anything."""
+        """The largest score and its int64 index, each [C, B, H]. The index holds only if `indexed`."""
 
     def max_plus_backward(
         self,

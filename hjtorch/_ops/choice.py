@@ -22,6 +22,8 @@ def backend_for(x: Tensor) -> str:
     >>> hjtorch.backend_for(torch.empty(8, 2, device="meta"))
     'torch'
     """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}. Pass the points, on their device.")
     if forced:
         return forced
     if x.is_cuda:

@@ -61,22 +61,22 @@ class _AffineHJ(nn.Module):
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The gradient in x, [..., (heads,) dim]: the winner's p, or the p averaged with softmax weights."""
-        return self._evaluate("momentum", x, t)
+        return self._derivative("momentum", x, t)
 
     def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The derivative in t, [..., (heads,) (times)]: as `momentum`, with -theta for p."""
-        return self._evaluate("time_derivative", x, t)
+        return self._derivative("time_derivative", x, t)
 
     def extra_repr(self) -> str:
         sizes = {"dim": self.dim, "neurons": self.neurons, "heads": self.heads, "times": self.times}
         return ", ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
 
     def _operands(self) -> tuple[Any, ...]:
-        return self.p, self.gamma, self.theta, self.eps or None
+        return self.p, self.gamma, self.theta, None
 
-    def _evaluate(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
+    def _derivative(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
         p, gamma, theta, eps = self._operands()
-        return arguments.evaluate(quantity, x, p, gamma, t, theta, eps)[-1]
+        return shortcut.derivative(quantity, x, p, gamma, t, theta, eps)
 
     @classmethod
     def _holding(cls, p: Tensor, gamma: Tensor, theta: Tensor | None, **options: Any) -> Self:
@@ -112,8 +112,6 @@ class MaxPlusHJ(_AffineHJ):
     [2.5, 3.5]
     """
 
-    eps = 0.0
-
     def __init__(
         self,
         dim: int,
@@ -132,9 +130,14 @@ class MaxPlusHJ(_AffineHJ):
         """A layer with trainable copies of these tensors, in their dtype. theta defaults to 0."""
         return cls._holding(p, gamma, theta)
 
+    @property
+    def eps(self) -> float:
+        """0. For smoothing, make a `LogSumExpHJ` from the same parameters."""
+        return 0.0
+
     def active(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The index of the winning neuron, shaped like the value. Of equal scores the lowest index wins."""
-        return self._evaluate("index", x, t)
+        return shortcut.indexed(x, self.p, self.gamma, t, self.theta)[1]
 
 
 class _SmoothHJ(_AffineHJ):
@@ -143,6 +146,10 @@ class _SmoothHJ(_AffineHJ):
     log_eps: nn.Parameter | None
 
     def _set_eps(self, eps: float | Tensor, learn_eps: bool) -> None:
+        if isinstance(eps, nn.Parameter) and not learn_eps:
+            raise TypeError(
+                "eps is a Parameter, but the layer would keep only its value. Pass learn_eps=True."
+            )
         self._eps = _fixed(eps)
         self.learn_eps = learn_eps
         log_eps = nn.Parameter(self.p.new_full((), math.log(self._eps))) if learn_eps else None
@@ -176,7 +183,7 @@ class _SmoothHJ(_AffineHJ):
 
     def laplacian(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The Laplacian in x, shaped like the value: the variance of p under softmax weights, over eps."""
-        return self._evaluate("laplacian", x, t)
+        return self._derivative("laplacian", x, t)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {'learn_eps=True' if self.learn_eps else f'eps={self._eps}'}"
@@ -223,7 +230,7 @@ class LogSumExpHJ(_SmoothHJ):
     ) -> Self:
         """A layer with trainable copies of these tensors, in their dtype. theta defaults to 0."""
         layer = cls._holding(p, gamma, theta, eps=eps, learn_eps=learn_eps)
-        layer.eps = eps
+        layer.eps = _fixed(eps)
         return layer
 
 
@@ -265,7 +272,7 @@ class ViscousHJ(_SmoothHJ):
     ) -> Self:
         """A layer with trainable copies of these tensors, in their dtype."""
         layer = cls._holding(p, gamma, None, eps=eps, learn_eps=learn_eps)
-        layer.eps = eps
+        layer.eps = _fixed(eps)
         return layer
 
 

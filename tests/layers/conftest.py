@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from hjtorch._ops import choice
+from hjtorch._ops import choice, small
 from tests.layers.oracle import REGIMES
 
 # Triton's interpreter takes milliseconds a tile, so it gets the smallest sizes that reach each kernel.
@@ -53,6 +53,7 @@ def backend(request, monkeypatch):
 
     for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+    monkeypatch.setattr(small, "SCORES", 0)  # Or small derivatives would not reach the backend.
     with ExitStack() as stack:
         stack.enter_context(choice.using(request.param.name))
         if request.param.instruction_set:

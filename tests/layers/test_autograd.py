@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def asking_the_engine(monkeypatch):
     """These small problems take the path of large ones, which compute only the gradients in use."""
     monkeypatch.setattr(rule, "WORTH_ASKING", 0)
+    monkeypatch.setattr("hjtorch._ops.small.SCORES", 0)
 
 
 def small(eps, device):

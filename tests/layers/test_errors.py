@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from hjtorch import backend_for
 from hjtorch.functional import log_sum_exp
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from tests.layers.oracle import fused, problem
@@ -54,6 +55,20 @@ def test_eps_must_be_one_positive_number(eps):
         log_sum_exp(**problem(5, 4, 3), eps=eps)
     with pytest.raises((TypeError, ValueError), match="^eps "):
         ViscousHJ(3, 4, eps=eps)
+
+
+def test_eps_is_never_silently_frozen_or_added():
+    given = {"p": torch.ones(4, 3), "gamma": torch.ones(4), "eps": torch.nn.Parameter(torch.tensor(0.5))}
+    with pytest.raises(TypeError, match="^eps .*learn_eps=True"):
+        LogSumExpHJ.from_parameters(**given)
+    assert ViscousHJ.from_parameters(**given, learn_eps=True).eps.item() == pytest.approx(0.5)
+    with pytest.raises(AttributeError, match="eps"):
+        MaxPlusHJ(3, 4).eps = 0.1
+
+
+def test_backend_for_takes_a_tensor():
+    with pytest.raises(TypeError, match="^x "):
+        backend_for("cpu")
 
 
 @pytest.mark.parametrize("name", ["dim", "neurons", "heads", "times"])
