@@ -1,9 +1,9 @@
 """Hamilton-Jacobi layers, stable ResNets and Hessian-free Newton training for PyTorch."""
 
-from hjtorch import functional, nn, pde
+from hjtorch import functional, nn, optim, pde
 from hjtorch._ops.choice import backend_for
 from hjtorch.fitting import fit
 
 __version__ = "0.1.0"
 
-__all__ = ["backend_for", "fit", "functional", "nn", "pde"]
+__all__ = ["backend_for", "fit", "functional", "nn", "optim", "pde"]
