@@ -4,16 +4,12 @@ python -m bench.autograd [--quick] [--device cuda] [--only latency|derivatives|m
 """
 
 import argparse
-import multiprocessing
-import resource
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 
 import hjtorch
-from bench.measure import Table, time_call
+from bench.measure import Table, peak_megabytes, time_call
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ
 
 EPS = 0.1
@@ -27,6 +23,8 @@ class Eager:
         self.p, self.theta, self.gamma, self.eps = layer.p, layer.theta, layer.gamma, layer.eps
 
     def scores(self, x, t):
+        if self.p.ndim == 3:
+            return (x @ self.p.flatten(0, 1).T).unflatten(-1, self.gamma.shape) - t * self.theta - self.gamma
         return x @ self.p.T - t * self.theta - self.gamma
 
     def __call__(self, x, t):
@@ -36,6 +34,13 @@ class Eager:
     def momentum(self, x, t):
         s = self.scores(x, t)
         return (s / self.eps).softmax(-1) @ self.p if self.eps else self.p[s.argmax(-1)]
+
+    def time_derivative(self, x, t):
+        s = self.scores(x, t)
+        return -((s / self.eps).softmax(-1) @ self.theta if self.eps else self.theta[s.argmax(-1)])
+
+    def active(self, x, t):
+        return self.scores(x, t).argmax(-1)
 
     def laplacian(self, x, t):
         """The form that does not cancel."""
@@ -87,20 +92,12 @@ def compare(table, job, op, shape, device, budget):
     table.add(**row, error=error, backend=hjtorch.backend_for(x))
 
 
-def peak_megabytes(op, shape, device):
-    """Growth of this process's peak memory beyond the inputs, once the code paths are loaded."""
-
-    def peak():
-        if torch.device(device).type == "cuda":
-            return torch.cuda.max_memory_allocated(device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
+def memory(op, shape, device):
+    """Megabytes beyond the inputs, once the code paths are loaded."""
     points, neurons, dim = shape
-    hessian_product(LAYERS[op](dim, 8, device=device), torch.randn(8, dim, device=device))
     layer, x = LAYERS[op](dim, neurons, device=device), torch.randn(points, dim, device=device)
-    before = peak()
-    hessian_product(layer, x)
-    return (peak() - before) / 1e6
+    hessian_product(layer, x[:100])
+    return peak_megabytes(partial(hessian_product, layer, x), device)
 
 
 def main():
@@ -114,9 +111,7 @@ def main():
     for op in LAYERS:
         if options.only in (None, "memory"):
             shape = (2000, 500, 16) if options.quick else (50_000, 8000, 16)
-            # A process's peak never falls, and a forked child starts from its parent's present size.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-                megabytes = pool.submit(peak_megabytes, op, shape, options.device).result()
+            megabytes = memory(op, shape, options.device)
             table.add(job="memory", op=op, points=shape[0], neurons=shape[1], dim=shape[2], mb=megabytes)
         if options.only in (None, "latency"):
             for job, shape in (value, (1, 16, 2)), (value, (1, 64, 8)), (gradient, (64, 32, 4)):
