@@ -155,7 +155,10 @@ def peers(table, data, processes, args):
     seconds, data = report["train_seconds"], data.to(processes.device)
     table.add(method="hessian-free", seconds=seconds, accuracy=report["test_accuracy"])
     for name in peer_optimizers():
-        table.add(method=name, seconds=seconds, accuracy=train_peer(name, data, processes, seconds))
+        try:
+            table.add(method=name, seconds=seconds, accuracy=train_peer(name, data, processes, seconds))
+        except RuntimeError as error:
+            table.add(method=name, error=str(error)[:100])
 
 
 def main():
