@@ -83,6 +83,13 @@ def _unidentified(data: Samples, net: Net) -> Tensor:
     return (per_sample * samples <= data.rank) | (rank < data.rank)
 
 
+def _dtype(inputs: Inputs, frame: Frame, data: Samples, net: Net) -> torch.dtype:
+    """That of x, unless float32 would drown the fit in a large offset, such as that of a time stamp."""
+    offset = frame.parameters(net.planes)[2].abs().median() + inputs.values.abs().mean()
+    harmless = frame.unit * (1e-4 + 0.1 * math.sqrt(net.loss) + 4 * math.sqrt(data.floor))
+    return torch.float64 if offset * torch.finfo(inputs.dtype).eps / 2 > harmless else inputs.dtype
+
+
 def _layer(inputs: Inputs, frame: Frame, planes: Tensor, eps: float, viscous: bool) -> Layer:
     p, theta, gamma = (part.to(inputs.dtype) for part in frame.parameters(planes))
     if viscous:
@@ -117,11 +124,11 @@ def fit(
 
     Args:
         x: points [N, n], or [N] in one dimension; a tensor or an array. The layer gets its device, and is
-            float32 if x is that or narrower, else float64.
+            float32 if x is that or narrower and no large offset needs float64.
         values: [N].
         neurons: how many the layer has, or "auto" to choose on a held-out fifth of the samples. Those that
             the data do not need are switched-off copies, and are listed in `unidentified`.
-        t: times [N], or [N, times] for a multi-time layer. Without it this is convex regression.
+        t: times [N], one number, or [N, times] for a multi-time layer. Without it this is convex regression.
         eps: None for a `MaxPlusHJ`; a number or "learn" for a `LogSumExpHJ`.
         weights: [N], non-negative.
         gradients: samples [N, n] of the gradient in x, to be matched too. They are weighed against the
@@ -166,6 +173,7 @@ def fit(
         search, net = _stages.solve(search, limit, smoothing, start, patience=4)
         net = _stages.polish(search, net)
         eps = frame.unit * net.eps if eps in (None, "learn") else float(eps)
+        inputs = inputs._replace(dtype=_dtype(inputs, frame, data, net))
 
         layer: Layer
         if enforce_assumptions:

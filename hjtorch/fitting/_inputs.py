@@ -9,6 +9,8 @@ from torch import Tensor
 
 Array = Tensor | ArrayLike
 
+_LARGEST = 1e100  # so that squares stay within float64
+
 
 class Inputs(NamedTuple):
     """The samples of positive weight."""
@@ -68,9 +70,9 @@ def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradie
 
     def per_sample(name: str, array: Array) -> Tensor:
         array = _tensor(name, array, x.device)
-        return array.expand(batch) if array.ndim == 0 and name != "values" else array
+        return array.reshape(()).expand(batch) if array.numel() == 1 else array
 
-    values = per_sample("values", values)
+    values = _tensor("values", values, x.device)
     columns = _rows("x", x, batch, dim)
     dtypes = [x.dtype] * dim
     if t is not None:
@@ -96,4 +98,10 @@ def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradie
         kept = weights > 0
         columns, values, weights = columns[kept], values[kept], weights[kept]
         gradients = None if gradients is None else gradients[kept]
+    sizes = torch.cat([columns.abs().amax(0), values.abs().amax(0, keepdim=True)])
+    if len(wild := sizes[(sizes > _LARGEST) | ((sizes < 1 / _LARGEST) & (sizes > 0))]):
+        raise ValueError(
+            f"the values and each column of x and t must have a scale of {1 / _LARGEST:g} to {_LARGEST:g}, "
+            f"got {wild[0]:g}. Change the units."
+        )
     return Inputs(columns, values, weights, gradients, dim, rounding, wide[0])

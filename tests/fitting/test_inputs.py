@@ -40,6 +40,8 @@ def test_bad_samples_are_named(case, name):
         ({"weights": np.arange(600) < 5}, "too few samples"),
         ({"values": np.zeros((600, 2))}, "length of x"),
         ({"values": np.ma.masked_less(np.arange(600), 1)}, "masked"),
+        ({"x": 1e-170 * np.eye(600, 3)}, "Change the units"),
+        ({"values": np.full(600, 1e170)}, "Change the units"),
         ({"x": np.zeros((0, 3)), "values": np.zeros(0)}, "too few samples"),
         ({"x": np.eye(3), "values": np.ones(3), "neurons": 1}, "too few samples"),
     ],
@@ -66,7 +68,7 @@ def test_arrays_as_users_have_them(case):
         (x.clone().requires_grad_(), values),
     ]:
         assert truth.error(fit(points, samples, 4).layer) < 1e-8
-    assert fit(np.arange(50), abs(np.arange(50) - 20), 2).rms_error < 1e-8
+    assert fit(np.arange(50), abs(np.arange(50) - 20), 2, t=np.array([0.5])).rms_error < 1e-8
 
 
 def test_float32_gives_a_float32_layer_as_exact_as_its_samples(case):
@@ -74,6 +76,14 @@ def test_float32_gives_a_float32_layer_as_exact_as_its_samples(case):
     result = fit(x.float(), values.float(), 9)
     assert result.layer.p.dtype == torch.float32
     assert truth.error(result.layer) < 1e-6 and len(result.unidentified) == 5
+
+
+def test_float32_points_keep_offsets_that_float32_cannot_hold(case):
+    truth, x, t = case[0], case[1].float(), rand(600)
+    values = truth(x.double(), t)
+    assert fit(x, values + 1e7, 4, t=t).rms_error < 1e-5
+    assert fit(x, values, 4, t=1.7e9 + 100 * t).rms_error < 1e-5
+    assert fit(x + 1e4, values.float() + 1e4, 4, t=t).layer.p.dtype == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
