@@ -76,16 +76,12 @@ def conjugate_gradients(
         if curvature <= 0:
             if guessing:
                 continue
+            if not slope:  # nothing is left but rounding, and p may be 0
+                return Solution(x, directions[:kept], k, "tolerance")
             # Downhill along p, as far as the same curvature with the other sign would allow.
             (square,) = ranks.numbers(p @ p)
             x.add_(p, alpha=slope / (-curvature or square))
-            return Solution(
-                x,
-                directions[:kept],
-                k,
-                "negative curvature" if slope else "tolerance",
-                curvature / (square or 1),
-            )
+            return Solution(x, directions[:kept], k, "negative curvature", curvature / square)
         x.add_(p, alpha=slope / curvature)
         residual, kept = after, min(kept + 1, slots)
         torch.mul(p, curvature**-0.5, out=directions[kept - 1])

@@ -30,8 +30,7 @@ class Evaluation(NamedTuple):
 class Habits:
     """What earlier steps found out about the closures and the model. It saves time and is not state."""
 
-    plain: set[object] = field(default_factory=set)  # the code of closures that do not call backward()
-    generators: set[torch.Generator] = field(default_factory=set)
+    plain: set[object] = field(default_factory=set)  # the code of closures that need no _Watch
     modes: dict[object, bool] = field(default_factory=dict)  # does this mode suit this closure?
 
 
@@ -42,6 +41,7 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.replay = replay
         self.losses: list[Tensor] = []
+        self.drew = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -52,6 +52,7 @@ class _Watch(TorchFunctionMode):
             return None
         if kwargs.get("generator") is not None:
             self.replay.add_generator(kwargs["generator"])
+            self.drew = True
         return func(*args, **kwargs)
 
 
@@ -78,8 +79,9 @@ class Evaluator:
 
     def __init__(self, space: Space, habits: Habits) -> None:
         self.habits = habits
-        self.replay = Replay({p.device for p in space.params}, habits.generators)
+        self.replay = Replay({p.device for p in space.params})
         self.called: list[Closure] = []
+        self.calls_backward = False
         self.count = 0
         self.device_type = space.device.type
         enabled = torch.is_autocast_enabled(self.device_type)
@@ -91,6 +93,7 @@ class Evaluator:
             # Fused attention kernels and compiled graphs have no second derivatives.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             if self.autocast:  # the caller's autocast is for the closure, not for the linear algebra
                 stack.enter_context(torch.autocast(self.device_type, enabled=False))
             stack.callback(torch.clear_autocast_cache)
@@ -109,13 +112,13 @@ class Evaluator:
                 stack.enter_context(torch.autocast(self.device_type, self.autocast))
             if first:
                 stack.enter_context(self.replay.finding_modules())
-            if kind(closure) not in self.habits.plain:
+            if self.calls_backward or (first and kind(closure) not in self.habits.plain):
                 stack.enter_context(watch)
             evaluation = _parse(closure(), watch.losses)
         if first:
-            if hasattr(closure, "__code__") and not watch.losses:
+            self.calls_backward |= bool(watch.losses)
+            if hasattr(closure, "__code__") and not (watch.losses or watch.drew):
                 self.habits.plain.add(kind(closure))
-            self.habits.generators = self.replay.generators
             if self.called:
                 self.replay.keep_new_draws()
             else:

@@ -39,8 +39,13 @@ def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False) 
     return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
 
 
+def _real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def inner(xs: Tensors, ys: Tensors, space: Space) -> Tensor:
     pairs = [(x, y) for x, y in zip(xs, ys, strict=True) if x is not None and y is not None]
+    pairs = [(_real(x), _real(y)) for x, y in pairs]
     terms = [(x.to_dense().to(space.dtype) * y).sum().to(space.device) for x, y in pairs]
     return sum(terms[1:], terms[0]) if terms else torch.zeros((), dtype=space.dtype, device=space.device)
 

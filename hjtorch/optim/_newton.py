@@ -16,6 +16,7 @@ from hjtorch.optim._space import State
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
 STALL = 0.7
+JUMP = 1000  # such a rise of ‖g‖ means a new problem, so λ, which decays at a minimum, starts afresh
 SLOW_SOLVE = 15  # a solve of this many iterations switches the automatic preconditioner on
 REFRESH = 3  # steps between its updates
 
@@ -50,6 +51,9 @@ class NewtonStep:
         shared["step"] = shared.get("step", 0) + 1
         shared.setdefault("first_gradient_norm", norm)
         self.damping = shared.get("damping", self.settings["damping"] * norm)
+        if norm > JUMP * shared.get("gradient_norm", norm):
+            self.damping = max(self.damping, self.settings["damping"] * norm)
+        shared["gradient_norm"] = norm
         solution = self._solve(norm)
         if solution.exit == "not finite":  # as is the second derivative of ‖w‖ at 0
             problem.differences = True

@@ -23,6 +23,7 @@ _NO_RULE = re.compile(
     "forward.(mode|AD)|jvp|not implemented|double.backward|differentiate twice|derivative|sparse",
     re.IGNORECASE,
 )
+_OUTSIDE = re.compile("to satisfy the constraint|to be within the support")  # says torch.distributions
 
 
 def _close(a: Tensor | None, b: Tensor) -> bool:
@@ -81,18 +82,36 @@ class Problem:
 
     def idle(self) -> Tensor:
         """The loss, for a step with nothing to train."""
-        return self.ranks.mean(lambda: self.evaluate(self.closure).loss.detach(), 1).reshape(())
+        with self.evaluate.during_step():
+            return self.ranks.mean(lambda: self.evaluate(self.closure).loss.detach(), 1).reshape(())
 
     def value(self, weights: Tensor) -> Tensor:
         """Move the parameters to `weights` and return the loss there."""
 
         def compute() -> Tensor:
             self.trial: Evaluation | None = None  # frees the last graph first
-            self.trial = self.evaluate(self.closure)
+            try:
+                self.trial = self.evaluate(self.closure)
+            except (ValueError, torch.linalg.LinAlgError) as error:
+                if isinstance(error, ValueError) and not _OUTSIDE.search(str(error)):
+                    raise
+                return weights.new_tensor(torch.inf)  # the step was too long, just as when it gives NaN
             return self.trial.loss.detach().to(weights)
 
         self.space.write(weights)
         return self.ranks.mean(compute, 1).reshape(())
+
+    def update_statistics(self, weights: Tensor) -> None:
+        """Let batch norm's running statistics describe the model at `weights`, which costs an evaluation."""
+
+        def compute() -> Tensor:
+            if self.evaluate.replay.statistics():
+                self.space.write(weights)
+                self.evaluate(self.closure)
+                self.evaluate.replay.keep_statistics()
+            return weights[:0]
+
+        self.ranks.mean(compute, 0)
 
     def frozen_gradient(self, start: Tensor) -> Tensor:
         """The gradient at the last `value`, had the Jacobian of the outputs stayed as it was at `start`."""

@@ -29,6 +29,21 @@ def _can_change(buffer: Tensor | None) -> bool:
     return buffer.layout == torch.strided and 0 not in buffer.stride()
 
 
+def _copy(buffer: Tensor) -> tuple[Tensor, Tensor]:
+    return buffer, buffer.detach().clone()
+
+
+def _prepare(module: nn.Module) -> None:
+    """Deal with the modules that would lose curvature."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        raise TypeError(
+            "closure calls a DistributedDataParallel module, whose averaging does not reach "
+            "curvature products. Call the plain model and pass process_group= to HessianFree."
+        )
+    if isinstance(module, nn.RNNBase):  # cuDNN's have no second derivatives; the step's end undoes this
+        torch.backends.cudnn.enabled = False
+
+
 class Replay:
     """The random states and module buffers of one step.
 
@@ -36,7 +51,7 @@ class Replay:
     them, `finish` puts them there, and `rewind` undoes the step.
     """
 
-    def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator]) -> None:
+    def __init__(self, devices: Iterable[torch.device]) -> None:
         self.sources: list[Source] = []
         self.before: list[Any] = []
         self.after: list[Any] = []
@@ -54,8 +69,6 @@ class Replay:
                 self._add_source(
                     partial(api.get_rng_state, device), partial(api.set_rng_state, device=device)
                 )
-        for generator in generators:
-            self.add_generator(generator)
 
     def _add_source(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         self.sources.append((read, write))
@@ -69,16 +82,12 @@ class Replay:
     def _add_module(self, root: nn.Module) -> None:
         for module in root.modules():
             if module not in self.modules:
-                if isinstance(module, nn.parallel.DistributedDataParallel):
-                    raise TypeError(
-                        "closure calls a DistributedDataParallel module, whose averaging does not reach "
-                        "curvature products. Call the plain model and pass process_group= to HessianFree."
-                    )
+                _prepare(module)
                 self.modules.add(module)
                 for name, buffer in module._buffers.items():
                     if buffer is not None and _can_change(buffer):
                         self.slots.append((module, name))
-                        self.buffers_before.append((buffer, buffer.detach().clone()))
+                        self.buffers_before.append(_copy(buffer))
 
     @contextmanager
     def finding_modules(self) -> Iterator[None]:
@@ -95,8 +104,22 @@ class Replay:
     def keep(self) -> None:
         """After the closure's first evaluation."""
         self.after = [read() for read, _ in self.sources]
-        buffers = (getattr(module, name) for module, name in self.slots)
-        self.buffers_after = [(buffer, buffer.detach().clone()) for buffer in buffers]
+        self.buffers_after = [_copy(getattr(module, name)) for module, name in self.slots]
+        for i, ((old, _), (new, _)) in enumerate(zip(self.buffers_before, self.buffers_after, strict=True)):
+            # A cache that grew, as of rotary embeddings, stays: its module may remember the new length.
+            module, name = self.slots[i]
+            if new.shape != old.shape and name in getattr(module, "_non_persistent_buffers_set", ()):
+                self.buffers_before[i] = self.buffers_after[i]
+
+    def statistics(self) -> list[int]:
+        """The slots of the running statistics that the closure's first evaluation updated."""
+        modules = (module for module, _ in self.slots[: len(self.buffers_after)])
+        return [i for i, module in enumerate(modules) if module.training and hasattr(module, "running_var")]
+
+    def keep_statistics(self) -> None:
+        """Take them from the latest evaluation instead."""
+        for i in self.statistics():
+            self.buffers_after[i] = _copy(getattr(*self.slots[i]))
 
     def keep_new_draws(self) -> None:
         """After the curvature closure's: a source that it alone draws from must advance too."""

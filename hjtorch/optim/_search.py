@@ -49,7 +49,8 @@ class Search:
             torch.linalg.vector_norm(self.gradient * self.start, 1),
             self.ranks.mean(lambda: gauss_newton, 1).sum(),
         )
-        rounding = 10 * space.epsilon() * (abs(loss) + jitter)  # a smaller fall cannot be seen
+        # A smaller fall cannot be seen.
+        rounding = 10 * space.epsilon() * (abs(loss) + jitter) + torch.finfo(space.dtype).tiny
         bend = bend and everywhere == 1 and self.problem.one_closure and equal_rates and rate == 1
 
         for retry in range(RETRIES + 1 if bend and self.damping and solution.complete else 1):

@@ -76,7 +76,7 @@ class Space:
 
     def write(self, vector: Tensor) -> None:
         """Set the parameters unseen by autograd, so a graph stays usable once its values are written back."""
-        torch._foreach_copy_(self.data, self.views(vector))
+        torch._foreach_copy_(self.data, self.split(vector))
 
     def operator(self, preconditioner: Preconditioner) -> Operator:
         """A user's preconditioner, acting on flat vectors."""

@@ -64,6 +64,7 @@ class StochasticStep:
         weights = weights - space.spread(rates) * direction
         self._write("momentum", momentum)
         if self.settings["average"]:
+            problem.update_statistics(start)  # the average is the model that will be evaluated
             pull = 1 / (1 + WINDOW * (step - 1))
             average = start.lerp(weights, space.spread([pull * u for u in used]))
             self._write("lead", weights - average)

@@ -69,6 +69,20 @@ def test_exception_leaves_everything_as_it_was(stochastic, call, error):
     assert not nn.modules.module._global_forward_pre_hooks
 
 
+@pytest.mark.parametrize("through", ["distribution", "cholesky"])
+def test_line_search_backs_out_of_a_domain_error(through):
+    y, scale = torch.tensor([-0.05, 0.05]).double(), torch.tensor(3.0).double().requires_grad_()
+
+    def closure():
+        if through == "distribution":
+            return -torch.distributions.Normal(0, scale).log_prob(y).mean()
+        root = torch.linalg.cholesky(scale.view(1, 1))
+        return (2 * root.log() + (y / root**2).square() / 2).mean()
+
+    train(HessianFree([scale]), closure, 30)
+    assert scale.item() == pytest.approx(0.05)
+
+
 def test_failed_line_search_raises_the_damping():
     model, x, y, optimizer = warmed_up(False)
     before, calls = flat(model.parameters()), []
@@ -109,6 +123,20 @@ def test_one_random_draw_a_step(stochastic, sub_batch, device):
     assert all(len(set(source)) == 3 for source in zip(*(draws[0] for draws in steps), strict=True))
 
 
+def test_generator_made_for_each_step():
+    model, x, y = regression()
+    optimizer, draws = HessianFree(model.parameters()), []
+
+    def closure():
+        draws.append(torch.rand((), generator=generator).item())
+        return closure_for(model, x, y)()
+
+    for seed in range(3):
+        generator = torch.Generator().manual_seed(seed)
+        optimizer.step(closure)
+    assert len(draws) > len(set(draws)) == 3
+
+
 @both_regimes
 def test_curvature_closure_may_pick_its_own_examples(stochastic):
     model, x, y = regression()
@@ -142,6 +170,44 @@ def test_running_statistics_move_once(stochastic, sub_batch):
     optimizer.step(closure_for(model, x, y), closure_for(model, x[:8], y[:8]) if sub_batch else None)
     twin(x)
     assert_identical(list(model.buffers()), list(twin.buffers()))
+
+
+def test_running_statistics_describe_the_averaged_weights(device):
+    model, x, y = (t.to(device) for t in regression(nn.BatchNorm1d(6, momentum=1)))
+    optimizer = HessianFree(model.parameters(), stochastic=True)
+    train(optimizer, closure_for(model, x, y), 5)
+    expected = model[0](x).mean(0)
+    optimizer.step(closure_for(model, x, y))
+    torch.testing.assert_close(model[1].running_mean, expected)
+    assert model[1].num_batches_tracked == 6
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 0
+        self.register_buffer("table", torch.zeros(0, 1), persistent=False)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(len(x))[:, None].sin()
+        return x + self.table[: len(x)]
+
+
+@both_regimes
+def test_cache_may_grow_during_a_step(stochastic):
+    model, x, y = regression(Positions())
+    closure = closure_for(model, x, y)
+    losses = train(HessianFree(model.parameters(), stochastic=stochastic), closure, 3, lambda: closure())
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("lr", [0, 1])
+def test_recurrent_layers_avoid_cudnn_only_during_a_step(lr):
+    layer, enabled = nn.GRU(2, 2), []
+    layer.register_forward_hook(lambda *_: enabled.append(torch.backends.cudnn.enabled))
+    HessianFree(layer.parameters(), lr).step(lambda: layer(torch.ones(3, 2))[0].square().sum())
+    assert set(enabled) == {False} and torch.backends.cudnn.enabled
 
 
 @both_regimes

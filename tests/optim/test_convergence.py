@@ -1,5 +1,7 @@
 """The defaults on problems with known answers."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +55,24 @@ def test_tanh_fit_beats_lbfgs_given_as_many_passes(gauss_newton):
 
     lbfgs.step(closure)
     assert optimizer.last_step.new_loss < closure() / 2
+
+
+@pytest.mark.parametrize("power", [2, 4])
+def test_one_variable_converges_until_underflow(power):
+    w = torch.tensor([1.3], requires_grad=True)
+    train(HessianFree([w]), lambda: 3 * w * w if power == 2 else w**4, 80)
+    assert abs(w.item()) < 1e-9
+
+
+def test_damping_returns_when_the_problem_changes():
+    model, x, y = regression()
+    optimizer = HessianFree(model.parameters())
+    train(optimizer, closure_for(model, x[:4], y[:4]), 25)
+    fresh = copy.deepcopy(model)
+    expected = train(HessianFree(fresh.parameters()), closure_for(fresh, x, y), 4)[-1]
+    optimizer.step(closure_for(model, x, y))
+    assert optimizer.last_step.damping >= 0.1 * optimizer.last_step.gradient_norm
+    assert train(optimizer, closure_for(model, x, y), 3)[-1] < 2 * expected
 
 
 @both_regimes

@@ -108,6 +108,16 @@ def test_one_output_may_feed_another():
     check([w], closure, 2 * j.T @ j)
 
 
+def test_complex_outputs():
+    w = torch.randn(4, dtype=torch.float64, requires_grad=True)
+
+    def closure():
+        z = torch.fft.fft(w) - 1j
+        return (z * z.conj()).real.sum(), z
+
+    check([w], closure, 8 * torch.eye(4, dtype=torch.float64))  # Parseval
+
+
 class NoForwardRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
