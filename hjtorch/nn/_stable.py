@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from numbers import Integral
@@ -173,9 +173,14 @@ class StableNet(nn.Module):
     def _stacked_operands(self) -> Sequence[Tensor]:
         return self._operands(self._by_layer(self.weight), self._by_layer(self.bias))
 
-    def _layers(self, count: int, operands: Sequence[Tensor]) -> list[Layer]:
-        layers = list(zip(*(stack.unbind() for stack in operands), strict=True))
-        return layers * count if self.tied else layers
+    def _layers(self, count: int, operands: Sequence[Tensor]) -> Iterable[Layer]:
+        if self.tied:
+            return [tuple(stack[0] for stack in operands)] * count
+        if count <= 64 or torch.compiler.is_compiling():
+            return list(zip(*(stack.unbind() for stack in operands), strict=True))
+        # A few layers at a time: thousands of live views would set off Python's full garbage collections.
+        groups = zip(*(stack.split(64) for stack in operands), strict=True)
+        return (layer for group in groups for layer in self._layers(len(group[0]), group))
 
     def _by_layer(self, parameter: Tensor) -> Tensor:
         return parameter.unflatten(0, (-1, self.features))
