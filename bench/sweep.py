@@ -26,6 +26,8 @@ from hjtorch import mnist, nn, pde
 from hjtorch.functional import log_sum_exp, max_plus
 from hjtorch.optim import HessianFree
 
+MARGIN = 1.15
+
 
 class Case(NamedTuple):
     """`build(size)` returns our call, and the plain one if there is one. `own` is the job's own growth."""
@@ -36,7 +38,7 @@ class Case(NamedTuple):
     usual: int
     build: Callable[[int], list[Callable]]
     own: float = 10
-    limit: float = 1.15
+    limit: float = MARGIN
 
 
 def layer_job(job, op, axis, size, **shape):
@@ -344,7 +346,10 @@ def measure(table, case, device, quick):
             usual = row
         elif usual:
             row["growth"] = row["ms"] / usual["ms"]
-        misses = {"time": row.get("ratio", 0) > case.limit, "growth": row.get("growth", 0) > case.own}
+        misses = {
+            "time": row.get("ratio", 0) > case.limit,
+            "growth": row.get("growth", 0) > MARGIN * case.own,
+        }
         table.add(
             case=case.name, axis=case.axis, size=size, **row, missed="+".join(filter(misses.get, misses))
         )

@@ -44,7 +44,9 @@ def indexed(x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any) -> Sequence
 def derivative(quantity: str, x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Tensor, eps: Any) -> Tensor:
     """The "momentum", "time_derivative" or "laplacian"."""
     seen_by, result = _audience(x, p, gamma, t, theta, eps), None
-    if seen_by != DISPATCHER and p.ndim == 2 and small.fits(x, theta, gamma, seen_by == AUTOGRAD):
+    # Max-plus stores no scores even here.
+    multiple = 2**20 if eps is None else 8 if seen_by == AUTOGRAD or quantity == "laplacian" else 1
+    if seen_by != DISPATCHER and p.ndim == 2 and small.fits(x, theta, gamma, multiple):
         if eps is not None:
             if seen_by == NOBODY or quantity != "laplacian":
                 result = small.of_weights(quantity, x, t, p, theta, gamma, eps)
@@ -132,7 +134,7 @@ class HJLayer(torch.autograd.Function):
         if not any(asked):
             return (None,) * 6
         recording = torch.is_grad_enabled()
-        if recording and small.fits(x, theta, gamma, True) and audience((grad,)) != DISPATCHER:
+        if recording and small.fits(x, theta, gamma, 2) and audience((grad,)) != DISPATCHER:
             operands = x, t if time is None else time, p, theta, gamma
             if plain := small.gradients(needs, operands, ctx.eps, grad, state):
                 return *plain, None

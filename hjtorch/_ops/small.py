@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-SCORES = 2**14  # The most scores, or twice that under autograd, whose general path takes longer.
+SCORES = 2**14  # Where `momentum` on the kernels overtakes; slower general paths do so at a multiple.
 POINTS = 1024  # Gradients add up over the points in the inputs' own precision.
 
 
-def fits(x: Tensor, theta: Any, gamma: Tensor, recorded: bool) -> bool:
-    """Whether the functions below apply. They read values back, which only a CPU does for free."""
+def fits(x: Tensor, theta: Any, gamma: Tensor, multiple: float) -> bool:
+    """Whether the functions below apply, up to a `multiple` of SCORES. Only a CPU reads values for free."""
     points = x.numel() // x.shape[-1]
     return (
         0 < points <= POINTS
-        and points * gamma.numel() <= SCORES * (1 + recorded)
+        and points * gamma.numel() <= SCORES * multiple
         and x.is_cpu
         and x.itemsize >= 4
         and (theta is None or theta.ndim == gamma.ndim)
