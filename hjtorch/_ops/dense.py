@@ -14,6 +14,7 @@ from torch import Tensor
 
 # With no more neurons than this, a matrix product with all of them is cheaper than gathering the winners.
 FEW_NEURONS = 16
+LANES = 8  # Of a CPU's vector.
 
 
 def total(*terms: Tensor | None) -> Any:
@@ -26,14 +27,24 @@ def scores(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor) -> Tensor:
     return _bilinear(gamma, [(x, p, 1), (t, theta, -1)])
 
 
-def _bilinear(gamma: Tensor, terms: Sequence[tuple[Any, Any, int]]) -> Tensor:
-    """The sum of sign * <points, neurons> over the terms that have both, minus gamma. With none, B is 1."""
+def _bilinear(gamma: Tensor, terms: Sequence[tuple[Any, Any, int]], across: bool = False) -> Tensor:
+    """The sum of sign * <points, neurons> over the terms that have both, minus gamma. With none, B is 1.
+
+    With `across`, the points are the last axis in memory.
+    """
     clouds, heads, count = gamma.shape
-    flat, scale = gamma.reshape(clouds, 1, heads * count), -1
+    flat, scale = gamma.reshape((clouds, heads * count, 1) if across else (clouds, 1, heads * count)), -1
     for points, neurons, sign in terms:
         if points is not None and neurons is not None:
-            flat, scale = torch.baddbmm(flat, points, neurons.flatten(1, 2).mT, beta=scale, alpha=sign), 1
-    return (flat if scale == 1 else -flat).view(clouds, -1, heads, count)
+            left, right = (neurons.flatten(1, 2), points) if across else (points, neurons.flatten(1, 2))
+            flat, scale = torch.baddbmm(flat, left, right.mT, beta=scale, alpha=sign), 1
+    flat = flat if scale == 1 else -flat
+    return (flat.mT if across else flat).view(clouds, -1, heads, count)
+
+
+def _across(x: Tensor, gamma: Tensor) -> bool:
+    """Whether to put the points last: a CPU vectorises along that axis, which few neurons would not fill."""
+    return x.is_cpu and gamma.shape[-1] < LANES <= x.shape[1]
 
 
 def column(eps: float | Tensor) -> Any:
@@ -55,10 +66,11 @@ def exponents(s: Tensor, top: Tensor, eps: float | Tensor) -> Tensor:
 
 def weights(x: Tensor, t: Any, p: Tensor, theta: Any, gamma: Tensor, eps: Any) -> tuple[Tensor, ...]:
     """The softmax weights, their exponents, and where [C, B, H, 1] every neuron is ignored."""
-    s = scores(x, t, p, theta, gamma)
+    across = _across(x, gamma)
+    s = _bilinear(gamma, [(x, p, 1), (t, theta, -1)], across)
     top = s.detach().amax(-1, keepdim=True)
     z = exponents(s, top, eps)
-    return z.softmax(-1), z, top.isneginf()
+    return z.movedim(1, 3).softmax(2).movedim(3, 1) if across else z.softmax(-1), z, top.isneginf()
 
 
 def entropy(w: Tensor, z: Tensor) -> Tensor:
@@ -99,7 +111,7 @@ def curvature(needs: Sequence[bool], *tensors: Any) -> list[Tensor]:
     if deps is None and not needs[5]:
         del z  # Each matrix goes as soon as it can, so that chunks can be larger.
     terms = [(dx, p, 1), (x, dp, 1), (dt, theta, -1), (t, dtheta, -1)]
-    ds = _bilinear(torch.zeros_like(gamma) if dgamma is None else dgamma, terms)
+    ds = _bilinear(torch.zeros_like(gamma) if dgamma is None else dgamma, terms, _across(x, gamma))
     mean = (w * ds).sum(-1, keepdim=True)
 
     results: list[Tensor | None] = [None] * 7
