@@ -31,12 +31,8 @@ def _scan(job: Problem, K: Plan, value: Buffer, extra: Buffer, doubts: Doubts = 
     job.add_tiled(forward.scan, tiles * count, (job.points, job.neurons, out, doubts), K, listed)
     if merged:
         rows, most = (32, 32) if count <= 32 else (2, 1024)
-        job.add(
-            forward.merge,
-            job.groups * cdiv(job.size, rows),
-            (job.points, out, doubts),
-            (K, listed, rows, most),
-        )
+        programs = job.groups * cdiv(job.size, rows)
+        job.add(forward.merge, programs, (job.points, out, doubts), (K, listed, rows, most), warps=8)
 
 
 def _screen(job: Problem, value: Buffer, index: Buffer) -> None:
