@@ -32,6 +32,24 @@ def lowest_branch(values: Callable[[slice, slice], Tensor], x: Tensor, branches:
     return torch.cat(winners)
 
 
+def small_call(x: Tensor, t: float | Tensor, sites: Tensor, limit: int) -> bool:
+    """Whether a call is valid, wants no gradient, and has at most `limit` numbers in all its branches.
+
+    Then a plain minimum is quickest: a search, and the winner's second evaluation, have a fixed cost.
+    """
+    return (
+        not torch.is_grad_enabled()
+        and isinstance(t, float | int)
+        and t > 0
+        and isinstance(x, Tensor)
+        and x.dtype == sites.dtype
+        and x.dtype in (torch.float32, torch.float64)
+        and x.device == sites.device
+        and x.shape[-1:] == sites.shape[1:]
+        and 0 < x.numel() * len(sites) <= limit
+    )
+
+
 def check_branches(**tensors: Tensor) -> None:
     """Each tensor, in order, must have one axis fewer than the last: [..., m, n], then [m]."""
     first = next(iter(tensors.values()))

@@ -19,6 +19,9 @@ from hjtorch.nn._runge_kutta import Step, integrate
 
 Coefficient = Tensor | Callable[[Tensor], Tensor]
 
+# Where coefficients vary, the longest step as a share of the horizon. A longer one could pass over a pulse.
+_LONGEST = 0.032
+
 
 class Trajectory(NamedTuple):
     """Optimal paths at S times."""
@@ -37,7 +40,8 @@ class RiccatiHJ(nn.Module):
         -V_t + p^T M p / 2 - p^T A x - (x - reference)^T C (x - reference) / 2 = 0.
 
     Each call integrates the Riccati equations in float64, by Runge-Kutta steps with a relative error of
-    `tolerance`. x [..., n] gives [...].
+    `tolerance`. They sample a coefficient that varies at least every 1/60 of the horizon. x [..., n]
+    gives [...].
 
     >>> one, zero = torch.ones(1, 1), torch.zeros(1, 1)
     >>> net = RiccatiHJ.from_parameters(G=one[None], a=zero, b=zero[0], M=one, horizon=1.0)
@@ -145,7 +149,14 @@ class RiccatiHJ(nn.Module):
 
         shares = torch.linspace(0, 1, samples, dtype=torch.float64)
         states, pending = [], shares
-        for step in integrate(lambda s, z: (self.horizon - time) * motion(s, z)[0], z, 0, 1, self.tolerance):
+        for step in integrate(
+            lambda share, z: (self.horizon - time) * motion(share, z)[0],
+            z,
+            1.0,
+            tolerance=self.tolerance,
+            scale=lambda z: z.amax(1, keepdim=True),
+            longest=_LONGEST if self._varying() else 1.0,
+        ):
             reached = int((pending <= step.start + step.length + 1e-15).sum())
             states.append(step.at(pending[:reached].to(z.device)))
             pending = pending[reached:]
@@ -158,6 +169,9 @@ class RiccatiHJ(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, neurons={self.neurons}, horizon={self.horizon}"
+
+    def _varying(self) -> bool:
+        return any(callable(getattr(self, name)) for name in (*"AMBRC", "reference"))
 
     def _coefficient(self, name: str, t: Tensor, *shape: int | None) -> Tensor | None:
         value = getattr(self, name)
@@ -201,10 +215,9 @@ class RiccatiHJ(nn.Module):
 
     @torch.no_grad()
     def _check_problem(self) -> None:
-        times = self.horizon * torch.linspace(
-            0, 1, 3 if any(callable(getattr(self, a)) for a in "MBR") else 1
-        )
-        values = torch.linalg.eigvalsh(torch.stack([self._matrices(t)[1] for t in times.double()]))
+        count = 9 if any(callable(getattr(self, name)) for name in "MR") else 1
+        times = torch.linspace(0, self.horizon, count, dtype=torch.float64)
+        values = torch.linalg.eigvalsh(torch.stack([self._matrices(t)[1] for t in times]))
         if not values.min() >= -1e-6 * values.abs().max():
             raise ValueError(
                 f"M = B R^-1 B^T must be positive semidefinite, but has the eigenvalue {values.min():.3g}. "
@@ -219,7 +232,7 @@ class RiccatiHJ(nn.Module):
     def _solve(self, t: Tensor) -> list[Step]:
         """The forms Q [m, n + 1, n + 1], over the time to go, from 0 to that of the earliest t."""
         self._check_problem()
-        varying = any(callable(getattr(self, name)) for name in (*"AMBRC", "reference"))
+        varying = self._varying()
         fixed = self._matrices(torch.tensor(self.horizon, dtype=torch.float64))
 
         def rate(to_go: float, forms: Tensor) -> Tensor:
@@ -232,9 +245,9 @@ class RiccatiHJ(nn.Module):
         top = torch.cat([(G + G.mT) / 2, a[:, :, None]], 2)
         terminal = torch.cat([top, torch.cat([a, 2 * b[:, None]], 1)[:, None]], 1)
         earliest = float(pad(t.detach(), (0, 1), value=self.horizon).nan_to_num(self.horizon).min())
-        return list(
-            integrate(rate, terminal, 0, max(self.horizon - earliest, 1e-6 * self.horizon), self.tolerance)
-        )
+        stop = max(self.horizon - earliest, 1e-6 * self.horizon)
+        longest = self.horizon * (_LONGEST if varying else 1)
+        return list(integrate(rate, terminal, stop, tolerance=self.tolerance, scale=_scale, longest=longest))
 
     def _branches(self, steps: list[Step], z: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q z and its derivative in the time to go, each [B, n + 1], for the lowest branch; and its index."""
@@ -256,6 +269,13 @@ class RiccatiHJ(nn.Module):
         result = quantity(z, *self._branches(self._solve(t), z, t))
         dtype = torch.promote_types(x.dtype, self.a.dtype) if result.is_floating_point() else result.dtype
         return result.to(dtype).reshape(shape + result.shape[1:])
+
+
+def _scale(sizes: Tensor) -> Tensor:
+    """What errors in the rows of Q are relative to, [m, n + 1, 1]. A large r must not loosen P and q."""
+    rows = sizes.amax(2, keepdim=True)
+    upper = rows[:, :-1].amax(1, keepdim=True)
+    return torch.maximum(rows, upper)
 
 
 def _lowest_form(step: Step, z: Tensor, to_go: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,19 +27,25 @@ class Step(NamedTuple):
 
 
 def integrate(
-    rate: Callable[[float, Tensor], Tensor], state: Tensor, start: float, stop: float, tolerance: float
+    rate: Callable[[float, Tensor], Tensor],
+    state: Tensor,
+    stop: float,
+    *,
+    tolerance: float,
+    scale: Callable[[Tensor], Tensor],
+    longest: float,
 ) -> Iterator[Step]:
-    """The steps of Dormand and Prince's method for y' = rate(time, y), from `start` to a later `stop`.
+    """The steps of Dormand and Prince's method for y' = rate(time, y), from time 0 to `stop`.
 
-    The error of each is at most the tolerance, relative to the largest entry in each y[i].
+    None is longer than `longest`, and the error of each is at most the tolerance times scale(|y|).
     """
     from scipy.integrate import RK45
 
     stages, weights, errors, dense = (state.new_tensor(part) for part in (RK45.A, RK45.B, RK45.E, RK45.P.T))
-    time, length, slope = start, (stop - start) / 8, rate(start, state)
+    time, length, slope = 0.0, stop / 8, rate(0.0, state)
     for _ in range(_MOST_STEPS):
-        last = length >= stop - time
-        length = min(length, stop - time)
+        length = min(length, longest, stop - time)
+        last = length == stop - time
         slopes = [slope.flatten()]
         for k in range(1, 7):
             row, node = (stages[k, :k], RK45.C[k]) if k < 6 else (weights, 1.0)
@@ -47,8 +53,11 @@ def integrate(
             slopes.append(rate(min(time + float(node) * length, stop), trial).flatten())
         stacked = torch.stack(slopes)
         with torch.no_grad():
-            size = torch.maximum(state.abs(), trial.abs()).flatten(1).amax(1).clamp_min(1e-300)
-            miss = (errors @ stacked).view(len(state), -1).abs().amax(1)
+            # From rest, no step across a jump in the rate has a small error beside its own result.
+            size = scale(state.abs())
+            reach = scale(stop * stacked.abs().amax(0).view_as(state))
+            size = torch.maximum(size, scale(trial.abs())).where(size > 0, reach).clamp_min(1e-30)
+            miss = (errors @ stacked).view_as(state).abs()
             error = float((miss / size).max().nan_to_num(torch.inf)) * length / tolerance
         if error <= 1:
             yield Step(
@@ -61,7 +70,7 @@ def integrate(
         if time + length / 16 == time:
             break
     raise ArithmeticError(
-        f"The solution must stay finite over a time of {stop - start:.6g}, but after {time - start:.6g} "
+        f"The solution must stay finite over a time of {stop:.6g}, but after {time:.6g} "
         f"it blows up, or needs more than {_MOST_STEPS} steps. Check that G and C are positive semidefinite, "
         "or shorten the horizon."
     )

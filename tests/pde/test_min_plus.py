@@ -1,6 +1,7 @@
 """The Lax-Oleinik and Riccati nets, against their authors' values and closed forms."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -77,6 +78,9 @@ def test_derivatives_shapes_and_copies(build):
     torch.testing.assert_close(net.momentum(x, t).sum(1, keepdim=True), grad_x)
     torch.testing.assert_close(net.time_derivative(x, t).sum(0), grad_t)
     torch.testing.assert_close(net(x[2, 0], 0.6), value[2, 1])
+    with torch.no_grad():
+        torch.testing.assert_close(net(x, 1), value[:, 2:])
+        torch.testing.assert_close(net(x[2, 0], 0.6), value[2, 1])
     assert net.active(x, t).shape == (4, 3) and net(x[:0], t).shape == (0, 3)
     other = build().double()
     other.load_state_dict(net.state_dict())
@@ -138,6 +142,20 @@ def test_the_optimal_path_pays_the_value_and_obeys_the_dynamics(device):
     )
     moved = torch.cumulative_trapezoid(states @ A.T + controls @ B.T, times, dim=1)
     torch.testing.assert_close(states[:, 1:] - x[:, None], moved, atol=1e-3, rtol=0)
+
+
+def test_a_large_constant_cost_leaves_riccati_accurate():
+    one = torch.ones(1, 1).double()
+    net = RiccatiHJ.from_parameters(G=5 * one[None], a=0 * one, b=1e7 * one[0], M=one, horizon=2)
+    assert net.momentum(one[0], 0).item() == pytest.approx(5 / 11, abs=1e-8)
+
+
+def test_riccati_sees_a_running_cost_that_acts_only_briefly():
+    one = torch.ones(1, 1).double()
+    net = RiccatiHJ.from_parameters(
+        G=0 * one[None], a=0 * one, b=0 * one[0], M=one, C=lambda t: one * (0.42 < t < 0.45), horizon=1
+    )
+    assert net.momentum(one[0], 0).item() == pytest.approx(1 / (1 / math.tanh(0.03) + 0.42), abs=1e-7)
 
 
 def test_riccati_with_a_stiff_terminal_cost_and_its_gradient():
