@@ -57,8 +57,8 @@ class Following(TorchFunctionMode):
         self.dtype, self.device, self.stand_ins = like.dtype, like.device, stand_ins or {}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {name: self._follow(value) for name, value in (kwargs or {}).items()}
-        return self._follow(func(*self._follow(args), **kwargs))
+        kwargs = {name: self._follow(value) for name, value in kwargs.items()} if kwargs else {}
+        return self._follow(func(*map(self._follow, args), **kwargs))
 
     def _follow(self, value: Any) -> Any:
         if type(value) in (tuple, list):
@@ -66,6 +66,8 @@ class Following(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         value = recordable(self.stand_ins.get(id(value), value) if self.stand_ins else value)
+        if value.dtype == self.dtype and value.device == self.device:
+            return value
         return value.to(self.device, self.dtype if value.is_floating_point() else value.dtype)
 
 
@@ -154,6 +156,17 @@ def require_finite(values: Tensor, points: Tensor, name: str) -> Tensor:
     return values
 
 
+def require_autograd(function: Function, points: Tensor, name: str) -> None:
+    """Raise if the function varies over the points, yet autograd would give it the gradient 0."""
+    with recording():
+        values = call(function, variable(points), name)
+    if not values.requires_grad and (values != values[0]).any():
+        raise ValueError(
+            f"{name} must be continuous and written in torch operations, but bypasses autograd. Remove any "
+            "detach, numpy or item."
+        )
+
+
 def describe(point: Tensor) -> str:
     return "(" + ", ".join(f"{value:.6g}" for value in point[:6].tolist()) + ", ..." * (len(point) > 6) + ")"
 
@@ -183,8 +196,12 @@ def bends(
     if finite:
         require_finite(torch.cat(values), torch.cat(ends), name)
     size = torch.stack(values).abs().nan_to_num(0, 0)
-    # A function may round to float32 inside, so only a failure beyond that counts.
-    return ((first + last) / 2 - middle).nan_to_num(0), 1e-6 * (size.amax(0) + size.mean())
+    size = size.amax(0) + size.mean()
+    # A function may round to float32 inside, or cancel. Over very short chords that is all that bends it.
+    before, after = (call(function, ends[1].lerp(at, 2**-12), name) for at in (start, end))
+    noise = (before + after - 2 * middle).abs().nan_to_num(0, 0).max()
+    rounding = torch.minimum(16 * noise + 1e-12 * size, 1e-6 * size + 1e-13)
+    return ((first + last) / 2 - middle).nan_to_num(0), rounding
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import Function, bends, call, chords, hold, require_finite
+from hjtorch.nn._callables import Function, bends, call, chords, hold, require_autograd, require_finite
 from hjtorch.nn._points import eager, forward_points
 from hjtorch.pde._line import LineFlow
 
@@ -39,9 +39,12 @@ class EntropySolution(nn.Module):
                 f"states and jumps must be finite, and jumps increasing, got {states} and {jumps}."
             )
         self._sign(states.detach().double())
+        require_autograd(self.flux, chords(states.detach().double()[:, None], 64)[0], "flux")
 
     @eager
-    def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
+    def forward(self, x: float | Tensor, t: float | Tensor = 0.0) -> Tensor:
+        if isinstance(x, float | int):
+            x = torch.tensor(x, dtype=torch.float64, device=self.states.device)
         points, times, shape = forward_points(x[..., None] if isinstance(x, Tensor) else x, t, 1, None)
         points, times = points.double(), times.double()
         states, jumps = self.states.to(points), self.jumps.to(points)
@@ -138,11 +141,12 @@ def riemann(flux: Function, left: float | Tensor, right: float | Tensor) -> Entr
     """The entropy solution of u_t + flux(u)_x = 0 with u(., 0) = left for x < 0 and right for x > 0.
 
     Returns a module u(x, t), elementwise in x. `flux` is any continuous function that acts elementwise on a
-    tensor, and the states may come in either order.
+    tensor, and the states may come in either order. They are copied; to train them in place, give
+    `entropy_solution` an `nn.Parameter`.
 
     >>> u = riemann(lambda u: u * u / 2, left=-1.0, right=1.0)
     >>> u(torch.tensor([-3.0, 0.5, 3.0]), 2.0)
     tensor([-1.0000,  0.2500,  1.0000])
     """
-    states = torch.stack([torch.as_tensor(state, dtype=torch.float64).reshape(()) for state in (left, right)])
+    states = torch.cat([torch.as_tensor(state, dtype=torch.float64).cpu().view(1) for state in (left, right)])
     return EntropySolution(flux, states, states.new_zeros(1))

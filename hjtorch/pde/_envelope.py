@@ -127,6 +127,9 @@ class Stationary(torch.autograd.Function):
         scale = hessian.detach().abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
         hessian = (projection @ (hessian / scale) @ projection).nan_to_num(0)
         inverse = torch.linalg.pinv(hessian, rtol=1e-9, atol=1e-13, hermitian=True) / scale
+        # Off a vertex, a Hamiltonian with no gradient must not pass for one under which nothing moves.
+        unknown = residual.isnan().any(1) & ((weights > 0).sum(1) > 1)
+        inverse = inverse.masked_fill(unknown[:, None, None], torch.nan)
         grad = torch.cat(
             [torch.zeros_like(a) if g is None else g for a, g in zip(unknowns, grads, strict=True)], 1
         )

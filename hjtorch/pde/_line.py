@@ -64,8 +64,14 @@ class LineFlow(SearchFlow):
         foot_left, foot_right = slopes[cell + (node > corners[cell])], slopes[cell + 1]
 
         def speed(p: Tensor) -> Tensor:
-            slope = value_and_gradient(partial(energy, self.hamiltonians), p[:, None], times)[1]
-            return slope[:, 0].nan_to_num(0, 1e100, -1e100)
+            spent = partial(energy, self.hamiltonians)
+            slope = value_and_gradient(spent, p[:, None], times)[1][:, 0]
+            if slope.isnan().any():  # as torch.where gives, if the branch that it discards is NaN
+                step = 1e-7 * (corners[-1] - corners[0])
+                a, b = (p - step).clamp_min(corners[0]), (p + step).clamp_max(corners[-1])
+                chord = (spent(b[:, None], times) - spent(a[:, None], times)) / (b - a)
+                slope = chord.where(slope.isnan(), slope)
+            return slope.nan_to_num(0, 1e100, -1e100)
 
         # The maximiser is next to the winner, on the side to which Hopf's objective rises.
         hair = 1e-11 * (corners[-1] - corners[0]) + 4 * EPS * node.abs()

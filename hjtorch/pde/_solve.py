@@ -11,8 +11,10 @@ from hjtorch.nn import MaxPlusHJ
 from hjtorch.nn._callables import (
     Function,
     call,
+    chords,
     describe,
     hold,
+    require_autograd,
     require_convexity,
     require_finite,
     value_and_gradient,
@@ -87,6 +89,8 @@ class HopfSolution(nn.Module):
         remedy = 'Declare the convexity that it has; in one dimension, "neither" takes any.'
         for function, convexity in zip(self.hamiltonians, self.convexities, strict=True):
             require_convexity(function, convexity, p, "hamiltonian", remedy, 4096 if before is None else 256)
+            if convexity != "convex":
+                require_autograd(function, chords(p, 64)[0], "hamiltonian")
         theta = self._theta() if theta is None else theta
         self._sampled_at = require_finite(theta, self.initial.p, "hamiltonian").detach()
 
@@ -119,10 +123,12 @@ class Solution(HopfSolution):
 
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """S, [...]."""
-        plain = type(t) is float and t >= 0 and isinstance(x, Tensor) and x.dtype == self.initial.p.dtype
-        if plain and self.convexities == ("concave",) and not self.times:
-            net = self._net(x.dtype)  # With nothing to convert or flatten, small calls skip that cost.
-            return max_plus(x, net.p, net.gamma, t=t, theta=net.theta[:, 0])
+        if self.convexities == ("concave",) and not self.times and isinstance(t, float | int) and t >= 0:
+            initial = self.initial
+            p = initial.p
+            # With nothing to convert or flatten, small calls skip that cost.
+            if isinstance(x, Tensor) and x.dtype == p.dtype:
+                return max_plus(x, p, initial.gamma, t=t, theta=self._concave_theta(p))
         return self._evaluate(lambda flow, x, t: flow.value(x, t), x, t)
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
@@ -155,6 +161,17 @@ class Solution(HopfSolution):
         return MaxPlusHJ.from_parameters(
             p=self.initial.p, gamma=self.initial.gamma, theta=theta if self.times else theta[:, 0]
         )
+
+    def _concave_theta(self, p: Tensor) -> Tensor:
+        """H(p_i), [m]. A bare call of H is much quicker, and serves if it gives what was verified."""
+        if self._sampled_at is not None and readable(p):
+            try:
+                theta = next(iter(self.hamiltonians))(p).view(-1)
+                if theta.dtype == p.dtype and torch.equal(theta, self._sampled_at.view(-1)):
+                    return theta
+            except RuntimeError:  # H closes over tensors of another dtype or device.
+                pass
+        return self._net(p.dtype).theta[:, 0]
 
     def _net(self, dtype: torch.dtype) -> ConcaveFlow:
         flow = ConcaveFlow(

@@ -87,9 +87,13 @@ def solves(
     return Verdict(True, False, f"each equation holds with the other times at {', '.join(map(str, holds))}.")
 
 
-def _allowance(layer: MaxPlusHJ, theta: Tensor) -> Tensor:
-    """How far a Hamiltonian may be from theta through the rounding of the layer's parameters."""
-    return max(32 * torch.finfo(layer.p.dtype).eps, 1e-9) * (theta.abs() + layer.theta.abs().mean())
+def _allowance(layer: MaxPlusHJ, function: Function, theta: Tensor) -> Tensor:
+    """How far a Hamiltonian may be from theta through the rounding of the layer's theta, and of its p."""
+    rounding, p = max(32 * torch.finfo(layer.p.dtype).eps, 1e-9), layer.p.double()
+    jitter = torch.randn(p.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(p)
+    jitter *= rounding * p / 2
+    moved = torch.stack([call(function, at, "hamiltonian") for at in (p - jitter, p, p + jitter)]).diff(dim=0)
+    return rounding * (theta.abs() + layer.theta.abs().mean()) + moved.abs().nan_to_num(0, 0).mean()
 
 
 def _at_neurons(layer: MaxPlusHJ, names: Tensor, functions: Sequence[Function]) -> Verdict | None:
@@ -97,7 +101,7 @@ def _at_neurons(layer: MaxPlusHJ, names: Tensor, functions: Sequence[Function]) 
     p = layer.p.double()
     for function, theta in zip(functions, layer.theta.double().reshape(len(p), -1).T, strict=True):
         values = require_finite(call(function, p, "hamiltonian"), p, "hamiltonian")
-        excess = (values - theta).abs() - _allowance(layer, theta)
+        excess = (values - theta).abs() - _allowance(layer, function, theta)
         if excess.max() > 0:
             j = int(excess.argmax())
             reason = f"the Hamiltonian is {values[j]:.9g} at neuron {int(names[j])}"
@@ -126,7 +130,7 @@ def _solves_one(layer: MaxPlusHJ, function: Function, convexity: str) -> Verdict
         weights = (weights.log() * (0, 1, 3, 9)[attempt]).softmax(1)
         points, own = mix(p, index, weights), (weights * layer.theta[index]).sum(1)
         values = require_finite(call(function, points, "hamiltonian"), points, "hamiltonian")
-        excess = own - values - _allowance(layer, own)
+        excess = own - values - _allowance(layer, function, own)
         if excess.max() > 0:
             j = int(excess.argmax())
             reason = f"at p = {describe(points[j])} the Hamiltonian is {values[j]:.6g}"

@@ -13,6 +13,10 @@ from hjtorch.nn._points import check_positive, eager, forward_points
 _MOST_NEURONS = 2**22
 # In units of the heat kernel's width sqrt(eps t): the first lattice's spacing, and its margin.
 _SPACING, _MARGIN = 0.7, 8.0
+# Wells in the data are sought on this many nested lattices, each twice as wide as the last.
+_SHELLS = 12
+# The nodes along an axis, in 1, 2 and 3 dimensions, of those and of the lattice that seeks narrow wells.
+_SHELL_NODES, _FINE_NODES = (1024, 48, 16), (8192, 96, 24)
 
 
 class ColeHopfSolution(nn.Module):
@@ -94,20 +98,41 @@ class ColeHopfSolution(nn.Module):
         spacing, margin = _SPACING * math.sqrt(self.eps * earliest), _MARGIN * math.sqrt(self.eps * latest)
         low, high = x.detach().aminmax(dim=0)
 
-        def net(spacing: float, margin: float, quantity: str) -> Tensor:
-            return cole_hopf_net(
-                quantity, x, t, *self._lattice(low - margin, high + margin, spacing), self.eps
-            )
+        def net(spacing: float, margin: float, quantity: str, every: int = 1) -> Tensor:
+            neurons = self._lattice(low - margin, high + margin, spacing)
+            return cole_hopf_net(quantity, x[::every], t[::every], *neurons, self.eps)
 
         def close(a: Tensor, b: Tensor, rounding: float) -> bool:
             return bool(((a - b).abs() <= (self.tolerance + rounding) * (1 + b.abs())).all())
 
         with torch.no_grad():
-            # Steep data pull weight from afar. S / eps is the logarithm of the total weight.
+            u, a, distance = self._surroundings(low, high, margin)
+
+            def well_beyond(margin: float, values: Tensor) -> bool:
+                ceiling = values - self.eps * math.log(self.tolerance)
+                rivals = (distance > margin) & (a + distance.square() / (2 * latest) < ceiling.max())
+                if not rivals.any():
+                    return False
+                heights = a[rivals] + self._cell(spacing, len(low))
+                return bool((cole_hopf_net("value", x, t, u[rivals], heights, self.eps) < ceiling).any())
+
+            # Steep data and deep wells pull weight from afar. S / eps is the logarithm of the total weight.
             narrow = net(spacing, margin, "value")
-            while not close(narrow / self.eps, (wide := net(spacing, 2 * margin, "value")) / self.eps, 1e-14):
+            while True:
+                wide = net(spacing, 2 * margin, "value")
+                if close(narrow / self.eps, wide / self.eps, 1e-14) and not well_beyond(2 * margin, wide):
+                    break
                 narrow, margin = wide, 2 * margin
             margin *= 1.25
+
+            # Successive lattices may all miss a narrow well, so a few points are tried on a much finer one.
+            finest = (float((high - low).max()) + 2 * margin) / _FINE_NODES[len(low) - 1]
+            if spacing > finest:
+                every = len(x) // 32 + 1
+                found, seen = net(finest, margin, "value", every), narrow[::every]
+                while spacing > finest and not close(seen, found, 0):
+                    spacing *= 0.618
+                    seen = net(spacing, margin, "value", every)
             coarse = narrow if quantity == "value" else net(spacing, margin, quantity)
         rounding = self._rounding(
             quantity, float((high - low).max()) + margin, earliest, float(narrow.abs().max())
@@ -125,14 +150,27 @@ class ColeHopfSolution(nn.Module):
                 return fine
             coarse = fine.detach()
 
+    def _surroundings(self, low: Tensor, high: Tensor, margin: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Samples u ever farther around a box; the data there, or +inf on overflow; their distances."""
+        ticks = torch.linspace(0, 1, _SHELL_NODES[len(low) - 1] + 1).to(low)
+        unit = torch.cartesian_prod(*[ticks] * len(low)).view(-1, len(low))
+        reach = margin * 2 ** torch.arange(2, 2 + _SHELLS).to(low)[:, None, None]
+        u = (low - reach + unit * (high - low + 2 * reach)).flatten(0, 1)
+        a = call(self.initial, u, "initial").nan_to_num(torch.inf, torch.inf, torch.inf)
+        return u, a, (u - u.clamp(low, high)).abs().amax(1)
+
+    def _cell(self, spacing: float, dim: int) -> float:
+        """What a neuron adds to its sample of the data, to stand for one cell of a lattice."""
+        return self.eps * dim * (math.log(2 * math.pi * self.eps) / 2 - math.log(spacing))
+
     def _lattice(self, low: Tensor, high: Tensor, spacing: float) -> tuple[Tensor, Tensor]:
         """Neurons (u, a) that make the net the trapezoidal rule for the Cole-Hopf integral."""
         first, counts = (low / spacing).floor(), ((high - low) / spacing + 3).tolist()
         if math.prod(counts) > _MOST_NEURONS:
             raise ValueError(
                 f"The Cole-Hopf integral must reach a tolerance of {self.tolerance:.3g} on {_MOST_NEURONS} "
-                "neurons, but does not. Either it diverges, or initial is too rough for this eps and t; then "
-                "pass a larger tolerance."
+                "neurons, but does not. Either it diverges, or initial is too rough or steep for this eps "
+                "and t; then pass a larger tolerance or eps."
             )
         axes = [
             (start + torch.arange(int(count)).to(low)) * spacing
@@ -143,7 +181,7 @@ class ColeHopfSolution(nn.Module):
         if not (a > -torch.inf).all():
             where = describe(u[~(a > -torch.inf)][0])
             raise ValueError(f"initial must be defined on all of space, but is NaN or -inf at {where}.")
-        return u, a + self.eps * len(axes) * (math.log(2 * math.pi * self.eps) / 2 - math.log(spacing))
+        return u, a + self._cell(spacing, len(axes))
 
     def _at_start(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
         """The initial data and their derivatives, by autograd. `t` is 0, and there for its gradient."""

@@ -131,6 +131,9 @@ def test_transforms_work_on_a_net_and_are_refused_on_a_search():
         (lambda p: (kinetic(p) - 0.1) ** 2, "convex", "must be convex"),
         (lambda p: p[..., 0] * p[..., 1], "convex", "must be convex"),
         (lambda p: kinetic(p.detach()), "convex", "bypasses"),
+        (lambda p: -kinetic(p.detach()), "concave", "bypasses"),
+        (lambda p: 1e7 + kinetic(p), "concave", "must be concave"),
+        (lambda p: 1e-3 * kinetic(p) + 1e4 * p[..., 0], "concave", "must be concave"),
         (lambda p: p.norm(), "convex", "last axis"),
         (lambda p: -p.sqrt().sum(-1), "convex", "must be finite"),
         (lambda p: p.square_().sum(-1), "convex", "in-place"),
@@ -142,6 +145,24 @@ def test_transforms_work_on_a_net_and_are_refused_on_a_search():
 def test_what_cannot_be_solved_says_why(hamiltonian, convexity, message):
     with pytest.raises(ValueError, match=message):
         pde.solve(one_norm(2), hamiltonian, convexity=convexity)
+
+
+@pytest.mark.parametrize("convexity", ["convex", "concave"])
+@pytest.mark.parametrize(
+    "affine", [lambda p: p.sum(-1) - 1, lambda p: p.float()[..., 0] + 30, lambda p: 1e9 + 0.7 * p[..., 1]]
+)
+def test_rounding_is_not_taken_for_a_bend(affine, convexity):
+    pde.solve(net(torch.eye(3), torch.zeros(3)), affine, convexity=convexity)
+    with pytest.raises(ValueError, match="must be concave"):
+        pde.solve(net([99.9, 100.1], [0, 0]), kinetic, convexity="concave")
+
+
+def test_a_concave_solution_follows_what_its_hamiltonian_closes_over():
+    matrix, x = torch.eye(2), torch.randn(5, 2).double()
+    solution = pde.solve(one_norm(2), lambda p: -kinetic(p @ matrix), convexity="concave")
+    for scale in 1, 4:
+        torch.testing.assert_close(solution(x, 2), x.abs().sum(1) + 2 * scale)
+        matrix *= 2
 
 
 def test_any_hamiltonian_in_one_dimension():
@@ -158,7 +179,7 @@ def test_any_hamiltonian_in_one_dimension():
         torch.testing.assert_close(solution.momentum(x, t)[:, 0], p[index], atol=1e-5, rtol=0)
         assert (exact - solution(x, t) <= solution.gap(x, t) + 1e-12).all()
     with pytest.raises(ValueError, match="must be continuous"):
-        pde.solve(initial, lambda p: (p > 0.123).double(), convexity="neither")(x, 1.0)
+        pde.solve(initial, lambda p: (p - 0.123).sign(), convexity="neither")(x, 1.0)
 
 
 def test_tangent_planes():

@@ -114,6 +114,14 @@ def test_a_concave_hamiltonian_gives_the_exact_net(dim):
     torch.testing.assert_close(solution(x, 0.7), layer(u) - kinetic(x - u) / 0.7)
 
 
+def test_a_float32_layer_on_a_level_set_of_its_hamiltonian():
+    angles = torch.arange(12) * math.pi / 6
+    layer = net(torch.stack([angles.cos(), angles.sin()], 1), torch.zeros(12)).float()
+    assert pde.solves(layer, lambda p: 1 - p.norm(dim=-1), convexity="concave")
+    assert pde.solves(layer, lambda p: 1 - p.norm(dim=-1))
+    assert not pde.solves(layer, lambda p: 1.0001 - p.norm(dim=-1))
+
+
 def test_verdicts_in_several_dimensions():
     corners = tensor(list(itertools.product([-1, 0, 1], repeat=2)))
 

@@ -71,6 +71,23 @@ def test_a_flux_with_an_infinite_slope():
     )
 
 
+def test_a_flux_whose_gradient_is_nan_by_autograd():
+    u = pde.riemann(lambda u: torch.where(u > 0, u**1.5, (-u) ** 2.5), -4, 9)
+    x = tensor([-10, -1, 0.5, 4]).requires_grad_()
+    values = u(x, 1.0)
+    exact = torch.where(x > 0, (x / 1.5) ** 2, -((-x / 2.5) ** (2 / 3)))
+    torch.testing.assert_close(values, exact, atol=1e-5, rtol=0)
+    assert torch.autograd.grad(values.sum(), x)[0].isnan().all()
+    assert u(3, 1).item() == pytest.approx(4, abs=1e-5)
+
+
+def test_fluxes_that_cannot_be_trusted_are_refused():
+    with pytest.raises(ValueError, match="bypasses"):
+        pde.riemann(lambda u: burgers(u.detach()), 0, 1)
+    with pytest.raises(ValueError, match="neither"):
+        pde.entropy_solution(lambda u: u**3 + 1e7, [-1, 1, -1], [0, 1])
+
+
 def test_an_entropy_solution_is_a_module():
     u, x = pde.riemann(burgers, -1, 1), torch.randn(5)
     other = pde.riemann(burgers, 3, 2)
@@ -145,6 +162,22 @@ def test_cole_hopf_for_data_with_a_kink_and_steep_slopes():
     sides = torch.cat([x, -x], 1)
     logs = -9 * sides / eps + torch.special.log_ndtr((sides - 9 * t) / math.sqrt(eps * t))
     torch.testing.assert_close(solution(x, t), -eps * logs.logsumexp(1) - 81 * t / 2, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("centre", "t", "eps"), [(1.5, 1.0, 1e-3), (3.0, 100.0, 1.0)])
+def test_cole_hopf_finds_a_well_that_is_far_or_narrow(centre, t, eps):
+    def well(x):
+        return -2 * (-20 * (x - centre).square().sum(-1)).exp()
+
+    u = torch.linspace(-60, 60, 60_001, dtype=torch.float64)[:, None]
+    total = ((-well(u) - kinetic(u) / t) / eps).logsumexp(0) - (-kinetic(u) / t / eps).logsumexp(0)
+    value = pde.cole_hopf(well, eps=eps)(tensor([0.0]), t)
+    torch.testing.assert_close(value, -eps * total, atol=1e-6, rtol=0)
+
+
+def test_cole_hopf_for_data_that_overflow_far_away():
+    shock, x = pde.cole_hopf(lambda x: -0.1 * (x / 0.1).cosh().log(), eps=0.1), torch.randn(9, 1).double()
+    torch.testing.assert_close(shock.momentum(x, 1.0), -(x / 0.1).tanh())
 
 
 def test_cole_hopf_refuses_what_it_cannot_sum():
