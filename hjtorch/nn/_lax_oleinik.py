@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from hjtorch._ops import arguments
 from hjtorch.functional import max_plus
 from hjtorch.nn._callables import Function, call, gradient_of, hold, require_convexity
-from hjtorch.nn._minimum import check_branches, lowest_branch, small_call
+from hjtorch.nn._minimum import check_branches, lowest_branch, lowest_value, only_values
 from hjtorch.nn._points import flatten, forward_points, readable
 
-# The most numbers for which a plain minimum beats the fused search, and the chunked one.
-_SMALL_FUSED, _SMALL = 2**15, 2**18
+# The most numbers in all branches for which a plain minimum beats the fused search.
+_SMALL = 2**15
 
 
 def _check_shape(function: Function, convexity: str, name: str, scale: Tensor) -> None:
@@ -89,10 +89,14 @@ class LaxOleinikHJ(nn.Module):
     def forward(self, x: Tensor, t: float | Tensor) -> Tensor:
         """The value, [...]."""
         u = self.u
-        if not self.eps and small_call(x, t, u, _SMALL_FUSED if self.lagrangian is None else _SMALL):
-            velocity = (x.unsqueeze(-2) - u).div_(t)
-            costs = self._cost(velocity.flatten(0, -2)).view(velocity.shape[:-1])
-            return torch.add(self.a, costs, alpha=float(t)).amin(-1)
+
+        def branches(points: Tensor) -> Tensor:
+            costs = self._cost((points - u).div_(t).flatten(0, 1)).view(len(points), -1)
+            return torch.add(self.a, costs, alpha=float(t))
+
+        plain = not self.eps and only_values(x, t, u)
+        if plain and (x.numel() * len(u) <= _SMALL or self.lagrangian is not None):
+            return lowest_value(branches, x, len(u))
         return self._evaluate("value", x, t)
 
     def momentum(self, x: Tensor, t: float | Tensor) -> Tensor:
@@ -230,9 +234,13 @@ class ConcaveLaxOleinikHJ(nn.Module):
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The value, [...]."""
         v = self.v
-        if small_call(x, t, v, _SMALL):
-            feet = torch.sub(x.unsqueeze(-2), v, alpha=float(t))
-            return self._start(feet.flatten(0, -2)).view(feet.shape[:-1]).add(self.b, alpha=float(t)).amin(-1)
+
+        def branches(points: Tensor) -> Tensor:
+            starts = self._start((points - t * v).flatten(0, 1)).view(len(points), -1)
+            return starts.add(self.b, alpha=float(t))
+
+        if only_values(x, t, v):
+            return lowest_value(branches, x, len(v))
         return self._evaluate(lambda foot, t, index: self._start(foot) + t * self.b[index], x, t)
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:

@@ -32,11 +32,8 @@ def lowest_branch(values: Callable[[slice, slice], Tensor], x: Tensor, branches:
     return torch.cat(winners)
 
 
-def small_call(x: Tensor, t: float | Tensor, sites: Tensor, limit: int) -> bool:
-    """Whether a call is valid, wants no gradient, and has at most `limit` numbers in all its branches.
-
-    Then a plain minimum is quickest: a search, and the winner's second evaluation, have a fixed cost.
-    """
+def only_values(x: Tensor, t: float | Tensor, sites: Tensor) -> bool:
+    """Whether a call is valid, has one time, wants no gradient, and fits a point's branches in a chunk."""
     return (
         not torch.is_grad_enabled()
         and isinstance(t, float | int)
@@ -46,8 +43,21 @@ def small_call(x: Tensor, t: float | Tensor, sites: Tensor, limit: int) -> bool:
         and x.dtype in (torch.float32, torch.float64)
         and x.device == sites.device
         and x.shape[-1:] == sites.shape[1:]
-        and 0 < x.numel() * len(sites) <= limit
+        and x.numel() > 0
+        and sites.numel() <= _CPU_CHUNK
     )
+
+
+def lowest_value(values: Callable[[Tensor], Tensor], x: Tensor, branches: int) -> Tensor:
+    """The minimum [...] for x [..., n] of `values`, which maps [B, 1, n] to [B, branches].
+
+    Where `only_values` holds, this spares the search for an index and the winner's second evaluation.
+    """
+    points = x.reshape(-1, 1, x.shape[-1])
+    rows = (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // (branches * x.shape[-1])
+    if len(points) <= rows:
+        return values(points).amin(1).view(x.shape[:-1])
+    return torch.cat([values(part).amin(1) for part in points.split(rows)]).view(x.shape[:-1])
 
 
 def check_branches(**tensors: Tensor) -> None:

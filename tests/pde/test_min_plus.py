@@ -104,6 +104,10 @@ def test_the_chunked_minimum_agrees_with_the_fused_one():
     chunked = LaxOleinikHJ.from_parameters(u=fused.u, a=fused.a, lagrangian=kinetic)
     x, t = torch.randn(5, 700).double(), torch.rand(5).double()
     torch.testing.assert_close(chunked(x, t), fused(x, t))
+    x = torch.randn(3, 2, 700).double()
+    fewer = LaxOleinikHJ.from_parameters(u=fused.u[:90], a=fused.a[:90], lagrangian=kinetic)
+    with torch.no_grad():
+        torch.testing.assert_close(fewer(x, 2), kinetic(x[:, :, None] - fewer.u).amin(2) / 2)
     assert pde.inviscid_limit(LaxOleinikHJ(2, 3, eps=0.1)).eps == 0
 
 
