@@ -1,6 +1,7 @@
 """Neurons that win too few samples for the descent to find them."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from hjtorch.fitting._log_sum_exp import residuals
 from hjtorch.fitting._max_plus import cell_moments, descend, winners
-from hjtorch.fitting._moves import randn
+from hjtorch.fitting._moves import randn, shrink
 from hjtorch.fitting._samples import Net, Samples
 
 
@@ -17,8 +18,21 @@ def thin(data: Samples, planes: Tensor) -> Tensor:
     return winners(data, planes)[1].bincount(minlength=len(planes)) <= data.rank + 1
 
 
+def _share(residual: Tensor, eps: float) -> Tensor:
+    """The part of a smooth net's sum of exponentials that is missing where it falls short by `residual`."""
+    return -(-residual / eps).expm1()
+
+
+def _scores(data: Samples, residual: Tensor, eps: float) -> Samples:
+    """The samples, with the score that one more neuron needs to make up `residual` in place of the value."""
+    if not eps:
+        return data
+    scores = data.values + eps * _share(residual, eps).log()
+    return replace(data, rows=torch.column_stack([data.z, scores]), gradients=None)
+
+
 def _gentlest(data: Samples, own: Samples, solid: Tensor, otherwise: Tensor) -> Tensor:
-    """The plane through the samples `own` and under all others that is nearest to the `solid` ones there.
+    """The plane over the samples `own` and under all of `data` that is nearest to the `solid` ones there.
 
     This least-distance problem is dual to non-negative least squares (Lawson and Hanson).
     """
@@ -39,20 +53,27 @@ def regroup(data: Samples, net: Net, limit: int, random: torch.Generator) -> Ten
     A neuron that rarely wins tends to be patched by several such planes. None of them grows, because a sample
     pulls only on its winner. None is returned if there is nothing to replace.
     """
+    if net.eps:
+        # Of two copies of a smooth neuron one wins nowhere, yet it is no patch: it carries half the weight.
+        net = net._replace(planes=shrink(data, net.planes, net.eps, net.size, 10 * net.loss))
     patches = thin(data, net.planes)
     solid = net.planes[~patches]
     if not 0 < len(solid) < min(limit, net.size):
         return None
     residual = residuals(data, solid, net.eps)
-    missed = residual > math.sqrt(100 * max(net.loss, data.floor))
-    pool = data[missed]
-    if len(pool) == 0:
-        return solid
+    doubt = math.sqrt(100 * max(net.loss, data.floor))
     if net.eps:
-        # The missing neurons' share of the sum of exponentials tells their score.
-        share = -(-residual[missed] / net.eps).expm1()
-        pool.values.add_(net.eps * share.log())
-        pool.weights.mul_(share.square())
+        # A missing neuron only lowers the net, so any excess measures the errors of the others.
+        doubt = max(doubt, -2 * float(residual.min()))
+    missed = residual > doubt
+    if not missed.any():
+        return solid
+    pool, lower = (_scores(data[missed], residual[missed] - slack, net.eps) for slack in (0, doubt))
+    upper = _scores(data, residual.clamp(min=0) + doubt, net.eps)
+    if net.eps:
+        pool.weights.mul_(_share(residual[missed], net.eps).square())
+    # A smooth neuron also shows in samples that it nearly wins, but too faintly to fix its plane.
+    few = 3 * data.rank if net.eps else data.rank
     start, d = net.planes[patches].mean(0), net.planes.shape[1]
     least, best = torch.inf, None
     for size in range(1, min(limit - len(solid), net.size - len(solid), len(pool), 8) + 1):
@@ -65,11 +86,10 @@ def regroup(data: Samples, net: Net, limit: int, random: torch.Generator) -> Ten
             gram = moments[:, :d, :d] + 1e-9 * torch.eye(d).to(start)
             planes = torch.linalg.solve_ex(gram, moments[:, :d, d] + 1e-9 * start)[0]
             planes = descend(pool, planes, 8, 1e-2).planes
-            if not net.eps:
-                cell = winners(pool, planes)[1]
-                for i in range(size):
-                    if 0 < len(own := pool[cell == i]) <= data.rank:
-                        planes[i] = _gentlest(data, own, solid, planes[i])
+            cell = winners(pool, planes)[1]
+            for i in range(size):
+                if 0 < len(own := lower[cell == i]) <= few:
+                    planes[i] = _gentlest(upper, own, solid, planes[i])
             planes = torch.cat([solid, planes])
             loss = float(data.weights @ residuals(data, planes, net.eps).square()) / len(data)
             if loss < least:

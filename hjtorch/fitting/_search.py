@@ -113,6 +113,10 @@ class Search:
             if self.gain(before, large) < (2 if crowded else 1.2) or (net.eps and self.gain(net, large) > 3):
                 break
             before, large = large, min(large, self.expand(large, count), key=_LOSS)
+        return self._reduce(large, limit)
+
+    def _reduce(self, large: Net, limit: int) -> Net:
+        """Drop the surplus or, if that loses much, try fitting afresh what it patched."""
         trial = self.contract(large, limit)
         patched = self.gain(trial, large) > 2
         return min([trial, *(self.regroup(large, limit) if patched else [])], key=_LOSS)
@@ -132,7 +136,7 @@ class Search:
                     hottest = 0.7 * eps
             elif net.eps and failures % 2 == 1:
                 trial = self.descend(add_faint(self.data, net, self.random), net.eps, 30, 2e-3)
-                trial = self.contract(trial, limit) if trial.size > limit else trial
+                trial = self._reduce(trial, limit) if trial.size > limit else trial
             elif crowded and net.eps and failures == 2:
                 trial = self.relax(net)
             else:

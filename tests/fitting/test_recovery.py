@@ -40,6 +40,16 @@ def test_a_rare_neuron_in_many_dimensions():
     assert torch.cdist(truth.p, fit(x, truth(x), 5).layer.p).amin(1).max() < 1e-6
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_rare_smooth_neuron_in_many_dimensions(seed):
+    torch.manual_seed(seed)
+    truth, x = paraboloid(12, 5, 0.03), randn(2000, 12)
+    truth.p[0] *= 2
+    lead = truth.scores(x)[:, 0] - truth.scores(x)[:, 1:].amax(1)
+    truth.gamma[0] += lead.topk(11).values[-2:].mean()
+    assert fit(x, truth(x), 5, eps=0.03).rms_error < 1e-5
+
+
 def test_a_neuron_with_one_sample_is_reported():
     x = randn(500, 2)
     top = x[:, 0].topk(2).values.mean()
