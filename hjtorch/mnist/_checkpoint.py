@@ -61,6 +61,7 @@ class Checkpoint:
         self.path, self.writes = path, processes.rank == 0
         self.header: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": asdict(settings)}
         if path is not None:
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
             if 0 < processes.sum(torch.tensor(int(path.exists()), device=processes.device)) < processes.count:
                 raise ValueError(f"only some processes can see {path}. Copy it to every machine.")
             images, labels = (tensor.to("cpu", torch.uint8).contiguous().numpy() for tensor in data.train)

@@ -54,6 +54,11 @@ class Settings:
                 raise ValueError(f"{flag} must be finite and at least {rules['least']}; got {value}.")
             if "above" in rules and not rules["above"] < value < math.inf:
                 raise ValueError(f"{flag} must be finite and above {rules['above']}; got {value}.")
+            # A NumPy scalar, as from a sweep over np.logspace, would make the checkpoint unreadable.
+            plain = type(option.default)(value)
+            if plain != value:
+                raise ValueError(f"{flag} must be of type {type(plain).__name__}; got {value!r}.")
+            object.__setattr__(self, option.name, plain)
             if rules.get("only", kind) != kind and value != option.default:
                 raise ValueError(f"{flag} does not apply to --model {self.model}. Leave it out.")
         if self.optimizer == "adam" and (kind != "network" or self.curvature_every != 1):

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,6 +60,17 @@ def test_another_run_does_not_overwrite_a_checkpoint(command, refusal, tmp_path)
     assert "--model verlet (now euler)" in refusal(*options, "--model", "euler")
     assert "other training data" in refusal(*options, "--data", write_data_set(tmp_path / "other", seed=1))
     assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("head", ["max-plus", "log-sum-exp"])
+def test_a_sweep_over_numpy_values_saves_readable_checkpoints_in_a_new_folder(folder, tmp_path, head):
+    settings = Settings(head=np.str_(head), width=np.int64(4), lr=np.float64(0.5), epochs=np.float32(1))
+    data, path = load(folder), tmp_path / "sweep" / "run.pt"
+    model, report = train(data, settings, checkpoint=path)
+    assert train(data, settings, checkpoint=path).report == report
+    assert torch.equal(load_model(path)(data.test.images / 255), model(data.test.images / 255))
+    with pytest.raises(ValueError, match="--batch-size must be of type int"):
+        Settings(batch_size=16.5)
 
 
 class RunsCodeWhenLoaded:
