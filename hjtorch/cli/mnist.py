@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", type=Path, metavar="DIR", help="the four IDX files (default: download them)"
     )
-    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
+    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
     parser.add_argument("--report", type=Path, metavar="FILE.json", help="write the results and the history")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the learning curves")
     parser.add_argument(

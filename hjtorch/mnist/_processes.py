@@ -36,12 +36,13 @@ class Processes:
 
 @contextmanager
 def join(device_name: str | None) -> Iterator[Processes]:
-    """Choose the device, by default an accelerator if there is one, and join torchrun's other processes."""
+    """Choose the device, by default a CUDA GPU if there is one, and join torchrun's other processes."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
     refusal = f"--device must name a device that is present, of type {' or '.join(kinds)}; got {device_name}."
     try:
-        device = torch.device(device_name or kinds[-1])
+        # Other accelerators are used only on request: Apple's has no float64, which the optimiser needs.
+        device = torch.device(device_name or ("cuda" if "cuda" in kinds else "cpu"))
     except RuntimeError as error:
         raise ValueError(refusal) from error
     if device.type not in kinds:

@@ -44,6 +44,12 @@ def train(
     1.0
     """
     settings, processes = settings or Settings(), processes or Processes()
+    for name, split in data._asdict().items():
+        if split is not None and split.images.dtype != torch.uint8:
+            raise ValueError(
+                f"the {name} images must be torch.uint8, from 0 to 255; got {split.images.dtype}. "
+                "For pixels in [0, 1], pass (255 * images).round().byte()."
+            )
     data = data.hold_out(settings.validation)
     file = Checkpoint(None if checkpoint is None else Path(checkpoint), settings, data, processes)
     model, data = _build(settings, data.train.images.shape[1:], data.classes), data.to(processes.device)

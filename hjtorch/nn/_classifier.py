@@ -78,6 +78,8 @@ class StableClassifier(nn.Module):
             require_count("each entry of in_shape", size)
         for name, count in (("classes", classes), ("width", width), ("depth", depth)):
             require_count(name, count)
+        if width % SCHEMES[scheme]._parts:
+            raise ValueError(f"width must be even for the {scheme} scheme; got {width}. Try {width + 1}.")
 
         like: dict[str, Any] = {"device": device, "dtype": dtype}
         options = {"step": 1 / depth, "activation": torch.relu, **options}

@@ -9,6 +9,7 @@ from scipy.optimize import least_squares
 
 from hjtorch.mnist import Data, Processes, Settings, Split, _least_squares, load, load_model, train
 from hjtorch.mnist._batches import Batches
+from hjtorch.mnist._processes import join
 from tests.mnist.samples import SMALL
 
 
@@ -41,6 +42,18 @@ def test_defaults_train_on_fewer_examples_than_a_batch_and_draw_the_curves(comma
     assert f"test accuracy {report['test_accuracy']:.2%}" in printed.out and "100%" in printed.err
 
 
+def test_an_apple_gpu_is_not_the_default(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    with join(None) as processes:
+        assert processes.device.type == "cpu"
+
+
+def test_pixels_that_are_already_scaled_are_refused(folder):
+    train_split, (images, labels), _ = load(folder)
+    with pytest.raises(ValueError, match="test images must be torch.uint8"):
+        train(Data(train_split, Split(images / 255, labels)), Settings("least-squares"))
+
+
 def test_the_seed_decides_the_run_and_the_global_generator_is_left_alone(folder):
     state = torch.get_rng_state()
     first, again, other = (
@@ -51,7 +64,8 @@ def test_the_seed_decides_the_run_and_the_global_generator_is_left_alone(folder)
 
 
 def test_the_report_scores_the_final_model(command, folder, tmp_path):
-    report = command(*SMALL, "--epochs", 0.4, "--validation", 16, "--checkpoint", tmp_path / "run.pt")
+    options = ["--epochs", 0.4, "--validation", 16, "--device", "cpu"]  # where the loaded model runs
+    report = command(*SMALL, *options, "--checkpoint", tmp_path / "run.pt")
     model, data = load_model(tmp_path / "run.pt"), load(folder)
     assert report["steps"] == 2
     for name, (images, labels) in (("test", data.test), ("validation", data.train.rows(slice(80, None)))):
@@ -121,6 +135,7 @@ def test_an_unreachable_tolerance_is_reported(command, capsys):
         ("--epochs 0", "--epochs must be"),
         ("--lr nan", "--lr must be"),
         ("--seed -1", "--seed must be"),
+        ("--model hamiltonian --width 7", "width must be even"),
         ("--validation 96", "validation must be"),
         ("--device abacus", "--device must"),
         ("--device meta", "--device must"),
