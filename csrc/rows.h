@@ -143,7 +143,7 @@ inline void reduce_row(const Layer& layer, Size b, Range chunk, const Real* scor
   });
 }
 
-// Turns the scores of point b into weights, and adds all gradients but those of x and p.
+// Turns the scores of point b into weights, and adds the gradient of its times.
 inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores, Order order) {
   Vec mean{};
   each_head(chunk, layer.neurons, [&](Size head, Size, Size offset, Size count) {
@@ -158,21 +158,35 @@ inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores, Ord
   });
   *layer.mean_exponent += sum_of(mean);
 
-  if (Real* to = layer.grad_gamma) {
-    Size i = 0;
-    for (to += chunk.first; i + kLanes <= chunk.count; i += kLanes)
-      store(to + i, load(to + i) - load(scores + i));
-    for (; i < chunk.count; ++i) to[i] -= scores[i];
-  }
-  for (Size k = 0, times = layer.times; k < times; ++k) {
-    const Size at = chunk.first * times + k;
-    const Real t = layer.t[b * times + k];
+  for (Size k = 0, times = layer.times; layer.grad_t && k < times; ++k) {
     double sum = 0;
-    for (Size i = 0; layer.grad_theta && i < chunk.count; ++i)
-      layer.grad_theta[at + i * times] -= scores[i] * t;
-    for (Size i = 0; layer.grad_t && i < chunk.count; ++i) sum += scores[i] * layer.theta[at + i * times];
-    if (layer.grad_t) layer.grad_t[b * times + k] -= sum;
+    for (Size i = 0; i < chunk.count; ++i) sum += scores[i] * layer.theta[(chunk.first + i) * times + k];
+    layer.grad_t[b * times + k] -= sum;
   }
+}
+
+// Adds the gradients of gamma and theta, from weights [points, chunk] in rows of whole vectors. The points
+// are summed first: added to a total one by one, they would drift.
+inline void spread_to_biases(const Layer& layer, Range points, Range chunk, const Real* weights,
+                             Size stride) {
+  const auto subtract = [&](Real* out, Size out_stride, const Real* factors, Size factor_stride) {
+    for (Size i = 0; i < chunk.count; i += kLanes) {
+      const Size lanes = least(kLanes, chunk.count - i);
+      Vec sum{};
+      for (Size b = 0; b < points.count; ++b)
+        sum = mul_add(load(weights + b * stride + i), splat(factors[b * factor_stride]), sum);
+      Real* to = out + (chunk.first + i) * out_stride;
+      if (lanes == kLanes && out_stride == 1) {
+        store(to, load(to) - sum);
+      } else {
+        for (Size l = 0; l < lanes; ++l) to[l * out_stride] -= sum[l];
+      }
+    }
+  };
+  const Real one = 1;
+  if (layer.grad_gamma) subtract(layer.grad_gamma, 1, &one, 0);
+  for (Size k = 0, times = layer.times; layer.grad_theta && k < times; ++k)
+    subtract(layer.grad_theta + k, times, layer.t + points.first * times + k, times);
 }
 
 // Adds the gradients of x and p in some columns, from weights [points, chunk].
@@ -202,6 +216,7 @@ inline void by_rows(const Layer& layer, Order order) {
       if (layer.grad) {
         for (Size b = 0; b < points.count; ++b)
           weigh_row(layer, first + b, chunk, scores + b * stride, order);
+        spread_to_biases(layer, points, chunk, scores, stride);
         spread_weights(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
       } else {
         for (Size b = 0; b < points.count; ++b)

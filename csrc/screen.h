@@ -277,6 +277,8 @@ class Screen {
 
   void spread(const Layer& block, Range span, Size count, const Softmax* softmax) {
     const Size dim = block.dim, times = block.times;
+    Buffer<Int> latest(span.count), previous(count);  // Each neuron's pairs that matter, as a chain.
+    for (Size j = 0; j < count; ++j) latest[neuron_of(pairs_[j], span) - span.first] = -1;
     for (Size j = 0; j < count; j += kLanes) {
       const Vec shift = gather([&](int l) { return softmax[point_of(pairs_[j + l])].shift; });
       const Vec factor = gather([&](int l) { return softmax[point_of(pairs_[j + l])].factor; });
@@ -284,17 +286,36 @@ class Screen {
       Vec mean{};
       const Vec weights = block.weights(scores, shift, factor, mean);
       *block.mean_exponent += sum_of(mean);
+      store(scores_ + j, weights);
       for (unsigned bits = at_least(scores, shift - block.cut) & first_lanes(count - j); bits;
            bits &= bits - 1) {
         const int l = __builtin_ctz(bits);
         const Size b = point_of(pairs_[j + l]), i = neuron_of(pairs_[j + l], span);
         const Real w = weights[l];
         if (block.grad_x) add_scaled(block.grad_x + b * dim, w, block.p + i * dim, dim);
-        if (block.grad_p) add_scaled(block.grad_p + i * dim, w, block.x + b * dim, dim);
         if (block.grad_t) add_scaled(block.grad_t + b * times, -w, block.theta + i * times, times);
-        if (block.grad_theta) add_scaled(block.grad_theta + i * times, -w, block.t + b * times, times);
-        if (block.grad_gamma) block.grad_gamma[i] -= w;
+        previous[j + l] = std::exchange(latest[i - span.first], j + l);
       }
+    }
+
+    // A neuron's terms are summed over the block first: added to its total one by one, they would drift.
+    Buffer<> sums(most(dim, times));
+    for (Size j = 0; j < count; ++j) {
+      const Size i = neuron_of(pairs_[j], span);
+      if (latest[i - span.first] != j) continue;
+      const auto add = [&](Real* out, const Real* rows, Size stride, Size width, Real sign) {
+        if (!out) return;
+        const bool several = previous[j] >= 0;
+        Real* const to = several ? sums : out + i * width;
+        if (several) zero(to, width);
+        for (Size k = j; k >= 0; k = previous[k])
+          add_scaled(to, sign * scores_[k], rows + point_of(pairs_[k]) * stride, width);
+        if (several) add_scaled<Real>(out + i * width, 1, to, width);
+      };
+      const Real one = 1;
+      add(block.grad_p, block.x, dim, dim, 1);
+      add(block.grad_theta, block.t, times, times, -1);
+      add(block.grad_gamma, &one, 0, 1, -1);
     }
   }
 

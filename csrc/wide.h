@@ -44,6 +44,7 @@ class Wide {
   void backward() const {
     const Layer& layer = layer_;
     for (Size b = 0; b < layer.points; ++b) weigh_row(layer, b, all_, scores_ + b * stride_, kFolded);
+    spread_to_biases(layer, {0, layer.points}, all_, scores_, stride_);
     team_.split(layer.dim, kSpan, [&](Range columns) {
       for (Size k = columns.first, end = k + columns.count; k < end; k += kSpan) {
         const Range span{k, least(kSpan, end - k)};

@@ -104,3 +104,21 @@ def test_long_sums_do_not_drift(eps):
     gamma[0] = 0
     value = log_sum_exp(torch.zeros(16, 1), torch.zeros(count, 1), gamma, eps=1.0)
     assert (value - math.log(1 + (count - 1) / 10)).abs().max() < 5e-6
+
+
+@pytest.mark.parametrize("method", ["tiles", "rows", "columns", "screen"])
+def test_gradients_of_a_neuron_that_many_points_share_do_not_drift(method, instruction_set):
+    if method == "screen" and instruction_set == "baseline":
+        pytest.skip("the baseline seldom has a product of bytes")
+    torch.manual_seed(0)
+    x, t = torch.ones(20_000, 60), torch.ones(20_000)
+    p = torch.randn(400 if method == "screen" else 3, 60)
+    p[1] = 6
+    neurons = leaves({"p": p, "theta": torch.zeros(len(p)), "gamma": torch.zeros(len(p))})
+    with cpp.using(methods=[method]) as settings:
+        log_sum_exp(x, t=t, eps=0.01, **neurons).mean().backward()
+    assert settings.methods_used == {method}
+    for name, a in neurons.items():
+        expected = torch.zeros_like(a)
+        expected[1] = 1 if name == "p" else -1
+        assert_close(a.grad, expected, name=name)
