@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.checkpoint import checkpoint
 
 Stretch = Callable[..., tuple[Tensor, ...]]
@@ -22,11 +23,24 @@ def recomputed(run: Stretch, activation: Callable[[Tensor], Tensor], *tensors: T
     """`run(*tensors)`, which depends on nothing else but `activation`."""
     if torch._C._are_functorch_transforms_active():  # torch.func refuses checkpoints.
         return run(*tensors)
+    if isinstance(activation, nn.Module) and not torch.compiler.is_compiling():
+        run = _with_present_weights(run, activation)
     if torch.compiler.is_compiling() or not _is_pure(activation) or _has_context(tensors):
         # torch's checkpoint replays any context, but calls a Python hook for each saved tensor, which doubles
         # the time of a narrow net. Its early stop would leave the noise of RReLU unwritten.
         return checkpoint(run, *tensors, use_reentrant=False, early_stop=False)
     return _Recompute.apply(run, *tensors)
+
+
+def _with_present_weights(run: Stretch, activation: nn.Module) -> Stretch:
+    """`functional_call` will have taken its tensors out of `activation` again by the backward pass."""
+    weights: dict[str, Tensor] = dict([*activation.named_parameters(), *activation.named_buffers()])
+
+    def bound(*tensors: Tensor) -> tuple[Tensor, ...]:
+        with _reparametrize_module(activation, dict(weights)):
+            return run(*tensors)
+
+    return bound if weights else run
 
 
 def _is_pure(activation: Any) -> bool:

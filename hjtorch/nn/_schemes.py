@@ -33,7 +33,7 @@ class AntisymmetricNet(EulerNet):
     """Euler steps with an antisymmetric matrix: y += h σ(½ (K - Kᵀ - γI)ᵀ y + b).
 
     The differential equation neither grows nor decays at γ = 0, but its Euler steps grow unless about
-    γ ≥ h ω², with ω the spectral radius of ½ (K - Kᵀ). The default, γ = h, covers the initial weights.
+    γ ≥ h ω², with ω the spectral radius of ½ (K - Kᵀ). The default, γ = h, suits the initial weights.
 
     Maps [..., features] to the same shape. `StableNet` describes the other arguments and the methods.
 

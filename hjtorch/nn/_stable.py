@@ -131,10 +131,15 @@ class StableNet(nn.Module):
 
     def refined(self) -> Self:
         """A copy with twice the depth and half the step, its weights interpolated linearly in time."""
+        if not self.tied and not {"weight", "bias"} <= self._parameters.keys():
+            raise ValueError(
+                "refined() needs weight and bias as plain parameters; got a parametrised or pruned one. "
+                "Remove that first, and apply it again to the copy."
+            )
         net = copy.deepcopy(self)
         net.depth, net.step = 2 * self.depth, self.step / 2
         if not self.tied:
-            for name, parameter in self.named_parameters(recurse=False):
+            for name, parameter in (("weight", self.weight), ("bias", self.bias)):
                 now = self._by_layer(parameter.detach())
                 halfway = now.lerp(torch.cat([now[1:], now[-1:]]), 0.5)
                 finer = torch.stack([now, halfway], 1).flatten(0, 2)

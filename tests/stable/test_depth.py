@@ -34,6 +34,11 @@ def test_refining_interpolates_in_time_and_leaves_the_original():
     EulerNet(1, 6, step=0.25).load_state_dict(fine.state_dict())
 
 
+def test_refining_a_parametrised_net_is_refused():
+    with pytest.raises(ValueError, match="parametrised"):
+        torch.nn.utils.parametrizations.spectral_norm(VerletNet(4, 3)).refined()
+
+
 @pytest.mark.parametrize("cls", NETS)
 @pytest.mark.parametrize("options", [{}, {"tied": True}, {"kernel_size": 3}])
 def test_refined_nets_converge_at_first_order(cls, options):
@@ -103,6 +108,15 @@ def test_saving_memory_at_every_depth(depth):
 def test_saving_memory_with_a_learned_or_random_activation(activation):
     x = torch.randn(3, 4)
     assert_same_gradients(VerletNet(4, 10, activation=activation), lambda net: plain_input(net, x))
+
+
+def test_saving_memory_with_an_activation_whose_weights_are_swapped():
+    def with_doubled_weights(net):
+        weights = {name: 2 * p for name, p in net.named_parameters()}
+        torch.func.functional_call(net, weights, torch.randn(3, 4)).square().sum().backward()
+        assert isinstance(net.activation.weight, torch.nn.Parameter)
+
+    assert_same_gradients(VerletNet(4, 10, activation=torch.nn.PReLU()), with_doubled_weights)
 
 
 def test_5000_layers_in_float32_give_the_same_bits():
