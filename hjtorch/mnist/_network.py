@@ -128,6 +128,9 @@ def train_network(
         point = {"epoch": step / batches.per_epoch, "seconds": progress["train_seconds"], "loss": loss}
         progress["history"].append(point)
         if pause:
+            # The loss is from before the last step, so it does not vouch for what is about to be saved.
+            if not all(p.isfinite().all() for p in model.parameters()):
+                raise FloatingPointError(f"the weights are not finite after step {step}. Lower --lr.")
             point |= (scores := accuracies(model, data, processes))
             bar.set_description(", ".join(f"{name.replace('_', ' ')} {x:.2%}" for name, x in scores.items()))
             checkpoint.save(model, learner.optimizer, progress)

@@ -55,7 +55,7 @@ class Settings:
             if "above" in rules and not rules["above"] < value < math.inf:
                 raise ValueError(f"{flag} must be finite and above {rules['above']}; got {value}.")
             # A NumPy scalar, as from a sweep over np.logspace, would make the checkpoint unreadable.
-            plain = type(option.default)(value)
+            plain = type(getattr(Settings, option.name))(value)
             if plain != value:
                 raise ValueError(f"{flag} must be of type {type(plain).__name__}; got {value!r}.")
             object.__setattr__(self, option.name, plain)

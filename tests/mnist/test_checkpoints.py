@@ -12,6 +12,7 @@ import torch
 
 from hjtorch.mnist import Settings, load, load_model, train
 from hjtorch.mnist._checkpoint import Checkpoint, write_atomically
+from hjtorch.mnist._network import Learner
 from tests.mnist.samples import SMALL, write_data_set
 
 
@@ -59,6 +60,22 @@ def test_another_run_does_not_overwrite_a_checkpoint(command, refusal, tmp_path)
     saved = path.read_bytes()
     assert "--model verlet (now euler)" in refusal(*options, "--model", "euler")
     assert "other training data" in refusal(*options, "--data", write_data_set(tmp_path / "other", seed=1))
+    assert path.read_bytes() == saved
+
+
+def test_a_last_step_that_diverges_does_not_replace_the_checkpoint(folder, tmp_path, monkeypatch):
+    data, path, step = load(folder), tmp_path / "run.pt", Learner.step
+    train(data, Settings(width=4, epochs=1), checkpoint=path)
+    saved = path.read_bytes()
+
+    def diverge(learner, *arguments):
+        loss = step(learner, *arguments)
+        learner.model[1].head.bias.detach().fill_(torch.nan)
+        return loss
+
+    monkeypatch.setattr(Learner, "step", diverge)
+    with pytest.raises(FloatingPointError, match="weights are not finite"):
+        train(data, Settings(width=4, epochs=2), checkpoint=path)
     assert path.read_bytes() == saved
 
 
