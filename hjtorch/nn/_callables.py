@@ -200,7 +200,8 @@ def bends(
     # A function may round to float32 inside, or cancel. Over very short chords that is all that bends it.
     before, after = (call(function, ends[1].lerp(at, 2**-12), name) for at in (start, end))
     noise = (before + after - 2 * middle).abs().nan_to_num(0, 0).max()
-    rounding = torch.minimum(16 * noise + 1e-12 * size, 1e-6 * size + 1e-13)
+    precision = 1e-6 if torch.equal(middle, middle.float().to(middle)) else 1e-12
+    rounding = torch.minimum(16 * noise + precision * size, 1e-6 * size + 1e-13)
     return ((first + last) / 2 - middle).nan_to_num(0), rounding
 
 

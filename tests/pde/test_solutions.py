@@ -149,7 +149,7 @@ def test_what_cannot_be_solved_says_why(hamiltonian, convexity, message):
 
 @pytest.mark.parametrize("convexity", ["convex", "concave"])
 @pytest.mark.parametrize(
-    "affine", [lambda p: p.sum(-1) - 1, lambda p: p.float()[..., 0] + 30, lambda p: 1e9 + 0.7 * p[..., 1]]
+    "affine", [lambda p: p.sum(-1) - 1, lambda p: p.float()[..., 0] + 1e6, lambda p: 1e9 + 0.7 * p[..., 1]]
 )
 def test_rounding_is_not_taken_for_a_bend(affine, convexity):
     pde.solve(net(torch.eye(3), torch.zeros(3)), affine, convexity=convexity)
