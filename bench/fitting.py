@@ -1,4 +1,4 @@
-"""Recovering max-plus nets from samples: `hjtorch.fit` beside Adam, least-squares partition and gpfit.
+"""Recovering nets from samples: `hjtorch.fit` beside Adam, least-squares partition and gpfit.
 
 Errors are relative RMS errors on fresh points. A problem is "determined" if every neuron that wins a sample
 or a fresh point wins more samples than it has unknowns. In the others, many nets match the samples exactly.
@@ -22,6 +22,7 @@ from torch import Tensor
 
 import hjtorch
 from bench.measure import Table, time_call
+from hjtorch.nn import LogSumExpHJ, ViscousHJ
 
 TARGET = 1e-5
 PAUSE = 0.15  # seconds for the threads of NumPy and torch to stop spinning, so that neither slows the other
@@ -185,6 +186,34 @@ def large(table: Table, args: argparse.Namespace) -> None:
     recover(table, (problem(args.seed, kind, n, 128, args.device) for n, kind in shapes))
 
 
+def smooth_problem(seed: int, n: int, m: int, viscous: bool, device: str) -> tuple:
+    """A layer whose eps is 3% to 30% of the spread of a score, its samples (x, t), and fresh ones."""
+    case, rng = problem(seed, KINDS[seed // 2 % 4], n, m, device), np.random.default_rng(seed)
+    p, gamma = case.planes[:, :n], -case.planes[:, -1]
+    eps = 0.03 * 10 ** rng.random() * float((case.z[:, :n] @ p.T).std())
+    if viscous:
+        truth = ViscousHJ.from_parameters(p=p, gamma=gamma, eps=eps)
+    else:
+        truth = LogSumExpHJ.from_parameters(p=p, gamma=gamma, theta=p[:, 0].sin(), eps=eps)
+    sets = ((z[:, :n], torch.from_numpy(rng.random(len(z))).to(z)) for z in (case.z, case.fresh))
+    return truth.requires_grad_(False), *sets
+
+
+def smooth(table: Table, args: argparse.Namespace) -> None:
+    """Log-sum-exp and viscous layers, with eps given and learned."""
+    cases = itertools.product((1, 2, 4, 8, 16, 32), (4, 16, 32), (False, True))
+    for i, (n, m, viscous) in list(enumerate(cases))[:: 13 if args.quick else 1]:
+        truth, (x, t), fresh = smooth_problem(args.seed + i, n, m, viscous, args.device)
+        eps = "learn" if i % 3 == 0 else float(truth.eps)
+        start = time.perf_counter()
+        layer = hjtorch.fit(x, truth(x, t), m, t=t, eps=eps, viscous=viscous, progress=False).layer
+        seconds = time.perf_counter() - start
+        error = float((layer(*fresh).detach() - truth(*fresh)).norm() / truth(*fresh).norm())
+        table.add(kind=type(layer).__name__, n=n, m=m, eps=eps, error=error, seconds=seconds)
+    for kind in "LogSumExpHJ", "ViscousHJ":
+        summarise(table, kind, [row for row in table.rows if row["kind"] == kind])
+
+
 def peers(table: Table, args: argparse.Namespace) -> None:
     methods = [partition, adam, *([gpfit] if find_spec("gpfit") else [])]
     for method in methods:
@@ -242,7 +271,7 @@ def scaling(table: Table, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (recovery, large, peers, noise, posynomial, scaling)}
+    sections = {run.__name__: run for run in (recovery, large, smooth, peers, noise, posynomial, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--quick", action="store_true", help="a few problems from each section")
