@@ -217,9 +217,8 @@ def main() -> None:
     if shapes is SHAPES["cuda"]:
         cases += [Case("max_plus", "bfloat16", *shape) for shape in BFLOAT16_SHAPES]
         source = torch.randn(2**28, device=args.device)
-        print(
-            f"copy bandwidth: {2 * source.nbytes / time_call(source.clone, args.device).median / 1e12:.2f} TB/s"
-        )
+        seconds = time_call(source.clone, args.device).median
+        print(f"copy bandwidth: {2 * source.nbytes / seconds / 1e12:.2f} TB/s")
     for row in results(cases, args):
         table.add(**row)
     report(table, [case for case in cases if any(tuple(row.values())[:5] == case for row in table.rows)])
