@@ -42,7 +42,7 @@ def test_a_fused_gradient_multiplies_in_the_steps_of_its_forward_pass(section):
 
 def test_the_sweep_writes_a_whole_table(tmp_path):
     table = tmp_path / "tiles.json"
-    options = "--quick", "--only", "fma max 4", "--table", table, "--output", tmp_path
+    options = "--quick", "--only", "fma (max 4|any 16)", "--table", table, "--output", tmp_path
     run("bench.tune", *options, interpret=not torch.cuda.is_available())
     assert [float(row["ms"]) > 0 for row in csv.DictReader((tmp_path / "tune.csv").open())] == [True, True]
     assert json.loads(table.read_text())["hopper"].keys() == plan.tiles()["hopper"].keys()

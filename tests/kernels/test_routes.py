@@ -13,7 +13,6 @@ from hjtorch.kernels import forward, plan  # noqa: E402
 from hjtorch.kernels.schedule import Schedule  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on masked lanes
 both = pytest.mark.parametrize("eps", [None, 0.3])
 
 
