@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import conv2d, conv_transpose2d
 from torch.profiler import ProfilerActivity, profile
 
-from bench.measure import Table, time_call
+from bench.measure import Table, peak_megabytes, time_call
 from hjtorch.nn import AntisymmetricNet, EulerNet, HamiltonianNet, LeapfrogNet, VerletNet
 
 # The network, its depth and the input's shape.
@@ -60,13 +60,10 @@ def plain_torch(net):
     return locals()[type(net).__name__.removesuffix("Net").lower()], ks + bs
 
 
-def peak_megabytes(call, device):
-    """The most tensor memory that `call` holds at once, beyond what was held before."""
+def tensor_megabytes(call, device):
+    """The most tensor memory that `call` holds at once. Resident pages are too coarse for narrow nets."""
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+        return peak_megabytes(call, device)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -96,7 +93,7 @@ def measure(table, cls, depth, shape, device):
     row |= {"plain_ms": 1e3 * seconds["plain"]}
     row |= {f"{name}_ratio": seconds[name] / seconds["plain"] for name in ("ours", "saving")}
     if cls is VerletNet and depth <= 1000:
-        row |= {f"{name}_MB": peak_megabytes(call, device) for name, call in passes.items()}
+        row |= {f"{name}_MB": tensor_megabytes(call, device) for name, call in passes.items()}
     table.add(**row)
 
 

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from hjtorch.optim import _probing
 from hjtorch.optim._cg import Solution, conjugate_gradients
-from hjtorch.optim._problem import Problem
 from hjtorch.optim._report import StepReport
 from hjtorch.optim._search import Search
-from hjtorch.optim._space import State
+from hjtorch.optim._step import Step
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
 STALL = 0.7
@@ -21,15 +20,7 @@ SLOW_SOLVE = 15  # a solve of this many iterations switches the automatic precon
 REFRESH = 3  # steps between its updates
 
 
-class NewtonStep:
-    """One step. `shared` and `states` are replaced, never changed, so the caller can discard them."""
-
-    def __init__(
-        self, problem: Problem, settings: dict[str, Any], shared: State, states: list[State]
-    ) -> None:
-        self.problem, self.space, self.ranks = problem, problem.space, problem.ranks
-        self.settings, self.shared, self.states = settings, dict(shared), states
-
+class NewtonStep(Step):
     def take(self, start: Tensor) -> StepReport:
         shared, problem = self.shared, self.problem
         problem.find_outputs = shared.get("indefinite", False)

@@ -7,15 +7,13 @@ With m the running average of the gradient, d = P m, and κ the running average 
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hjtorch.optim import _soap
-from hjtorch.optim._problem import Problem
 from hjtorch.optim._report import StepReport
-from hjtorch.optim._space import State
+from hjtorch.optim._step import Step
 
 CURVATURE_DECAY = 0.9
 USUAL_LOSS = 0.3, 3.0
@@ -23,15 +21,7 @@ MAX_SHRINK = 0.05  # of the weights in a step: α is large on a flat start, wher
 WINDOW = 0.1  # the averaged iterate looks back over about this fraction of the steps so far
 
 
-class StochasticStep:
-    """One step. `shared` and `states` are replaced, never changed, so the caller can discard them."""
-
-    def __init__(
-        self, problem: Problem, settings: dict[str, Any], shared: State, states: list[State]
-    ) -> None:
-        self.problem, self.space, self.ranks = problem, problem.space, problem.ranks
-        self.settings, self.shared, self.states = settings, dict(shared), states
-
+class StochasticStep(Step):
     def take(self, start: Tensor) -> StepReport:
         space, problem, every = self.space, self.problem, self.settings["curvature_every"]
         step = self.shared.get("step", 0) + 1
