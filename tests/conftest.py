@@ -36,3 +36,20 @@ def quick_interpreter():
         return body(*args, **kwargs) if body else first_call(self, *args, **kwargs)
 
     Helper.__call__ = call
+
+
+class FailuresAsTheyHappen:
+    """Prints each failure with its traceback at once, so that a run that is cut short still names it."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.get_terminal_writer()
+            terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # pytest-xdist passes its workers' reports to the main process.
+        config.pluginmanager.register(FailuresAsTheyHappen(config))
