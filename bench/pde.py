@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bench.measure import Table, time_call
 from hjtorch import pde
-from hjtorch.nn import LaxOleinikHJ, MaxPlusHJ, RiccatiHJ
+from hjtorch.nn import LaxOleinikHJ, MaxPlusHJ
 
 
 def kinetic(p: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ def theory(table: Table, device: str, quick: bool) -> None:
 
 
 def min_plus(table: Table, device: str, quick: bool) -> None:
-    """The Lax-Oleinik net beside its formula in plain torch, and the Riccati net alone."""
+    """The Lax-Oleinik net beside its formula in plain torch."""
     for dim, neurons, count in (2, 1024, 1024), (64, 256, 1024):
         count = count if quick else 8 * count
         u, a, x = (torch.randn(*shape, device=device) for shape in ((neurons, dim), (neurons,), (count, dim)))
@@ -191,17 +191,6 @@ def min_plus(table: Table, device: str, quick: bool) -> None:
                 seconds=seconds,
                 **figures,
             )
-    eye = torch.eye(16, device=device)
-    net = RiccatiHJ(16, 4, M=lambda t: t.exp() * eye / 4, A=eye / 4, C=eye / 4, horizon=1.0, device=device)
-    for count in 1, 10_000:
-        x = torch.randn(count, 16, device=device)
-        table.add(
-            case="Riccati",
-            n=16,
-            neurons=4,
-            points=count,
-            seconds=time_call(lambda x=x: net(x), device).median,
-        )
 
 
 CASES = {case.__name__: case for case in (convex, grid, random_grid, dimensions, waves, theory, min_plus)}
