@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.chunks import chunks
 from hjtorch.fitting._inputs import Inputs
 
 
@@ -89,8 +90,7 @@ class Samples:
 
     def chunks(self, neurons: int) -> list[slice]:
         """Runs of rows whose scores fit the cache of a CPU, or fill a GPU."""
-        size = max(1, (2**17 if self.rows.is_cpu else 2**24) // neurons)
-        return [slice(start, start + size) for start in range(0, len(self), size)]
+        return chunks(self.rows, neurons)
 
 
 class Net(NamedTuple):

@@ -6,11 +6,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from hjtorch._inputs.convexity import require_convexity
+from hjtorch._inputs.functions import Function, call, hold
+from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.points import flatten_points, forward_points
+from hjtorch._inputs.tracing import readable
 from hjtorch._ops import arguments
 from hjtorch.functional import max_plus
-from hjtorch.nn._callables import Function, call, gradient_of, hold, require_convexity
 from hjtorch.nn._minimum import check_branches, lowest_branch, lowest_value, only_values
-from hjtorch.nn._points import flatten, forward_points, readable
 
 # The most numbers in all branches for which a plain minimum beats the fused search.
 _SMALL = 2**15
@@ -122,7 +125,7 @@ class LaxOleinikHJ(nn.Module):
 
     def _evaluate(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
         rule = "t must be positive, got {:.6g}: the limit at 0 is not a function that the net can evaluate."
-        x, t, shape = flatten(x, t, self.dim, self.u.device, lambda t: t > 0, rule)
+        x, t, shape = flatten_points(x, t, self.dim, self.u.device, lambda t: t > 0, rule)
         dtype = torch.promote_types(x.dtype, self.u.dtype)
         if self.eps and quantity != "index":
             result = cole_hopf_net(
@@ -160,7 +163,7 @@ class LaxOleinikHJ(nn.Module):
         velocity = (x - u[index]) / t
         if quantity == "value":
             return t[:, 0] * self._cost(velocity) + a[index]
-        momentum = velocity if self.lagrangian is None else gradient_of(self._cost, velocity)
+        momentum = velocity if self.lagrangian is None else value_and_gradient(self._cost, velocity)[1]
         return momentum if quantity == "momentum" else self._cost(velocity) - (momentum * velocity).sum(1)
 
 
@@ -245,7 +248,7 @@ class ConcaveLaxOleinikHJ(nn.Module):
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The gradient in x, [..., dim]."""
-        return self._evaluate(lambda foot, *_: gradient_of(self._start, foot), x, t)
+        return self._evaluate(lambda foot, *_: value_and_gradient(self._start, foot)[1], x, t)
 
     def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The derivative in t, -H(momentum): [...]."""
@@ -275,7 +278,7 @@ class ConcaveLaxOleinikHJ(nn.Module):
         if readable(t) and (t == 0).any():
             # At t = 0 all branches tie. The one that falls fastest gives the derivative in t.
             with torch.no_grad():
-                momentum = gradient_of(self._start, x).to(self.v.dtype)
+                momentum = value_and_gradient(self._start, x)[1].to(self.v.dtype)
                 fastest = max_plus(momentum, self.v, self.b, return_indices=True)[1]
             index = fastest.where(t[:, 0] == 0, index)
         result = quantity(x - t * self.v[index], t[:, 0], index)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**25
+from hjtorch._inputs.chunks import budget, chunks, map_chunks
+from hjtorch._inputs.points import check_floating
 
 
 @torch.no_grad()
@@ -15,12 +16,9 @@ def lowest_branch(values: Callable[[slice, slice], Tensor], x: Tensor, branches:
     `values(rows, columns)` gives one block, at the cost of `width` numbers an entry. The caller evaluates the
     winner again, so that its derivatives of every order cost no more than those of one branch.
     """
-    entries = max(1, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // width)
-    columns = min(branches, entries)
-    rows = entries // columns
+    columns = min(branches, max(1, budget(x) // width))
     winners = []
-    for start in range(0, max(len(x), 1), rows):
-        block = slice(start, start + rows)
+    for block in chunks(x, columns * width):
         parts = [values(block, slice(first, first + columns)).min(1) for first in range(0, branches, columns)]
         if len(parts) == 1:
             winners.append(parts[0].indices)
@@ -44,7 +42,7 @@ def only_values(x: Tensor, t: float | Tensor, sites: Tensor) -> bool:
         and x.device == sites.device
         and x.shape[-1:] == sites.shape[1:]
         and x.numel() > 0
-        and sites.numel() <= _CPU_CHUNK
+        and sites.numel() <= budget(x)
     )
 
 
@@ -54,20 +52,16 @@ def lowest_value(values: Callable[[Tensor], Tensor], x: Tensor, branches: int) -
     Where `only_values` holds, this spares the search for an index and the winner's second evaluation.
     """
     points = x.reshape(-1, 1, x.shape[-1])
-    rows = (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // (branches * x.shape[-1])
-    if len(points) <= rows:
-        return values(points).amin(1).view(x.shape[:-1])
-    return torch.cat([values(part).amin(1) for part in points.split(rows)]).view(x.shape[:-1])
+    return map_chunks(lambda part: values(part).amin(1), points, width=branches * x.shape[-1]).view(
+        x.shape[:-1]
+    )
 
 
 def check_branches(**tensors: Tensor) -> None:
     """Each tensor, in order, must have one axis fewer than the last: [..., m, n], then [m]."""
     first = next(iter(tensors.values()))
     for rank, (name, tensor) in zip(range(len(tensors), 0, -1), tensors.items(), strict=True):
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            raise TypeError(
-                f"{name} must be a floating-point tensor, got {getattr(tensor, 'dtype', type(tensor))}."
-            )
+        check_floating(tensor, name)
         if (
             tensor.ndim != rank
             or tensor.numel() == 0

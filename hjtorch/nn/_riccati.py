@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import Following
+from hjtorch._inputs.functions import ConvertTensors
+from hjtorch._inputs.points import check_positive, flatten_points
+from hjtorch._inputs.tracing import eager, readable
 from hjtorch.nn._minimum import check_branches, lowest_branch
-from hjtorch.nn._points import check_positive, eager, flatten, readable
 from hjtorch.nn._runge_kutta import Step, integrate
 
 Coefficient = Tensor | Callable[[Tensor], Tensor]
@@ -176,7 +177,7 @@ class RiccatiHJ(nn.Module):
     def _coefficient(self, name: str, t: Tensor, *shape: int | None) -> Tensor | None:
         value = getattr(self, name)
         if callable(value):
-            with Following(t):
+            with ConvertTensors(t):
                 value = value(t)
         if value is None:
             return None
@@ -226,7 +227,9 @@ class RiccatiHJ(nn.Module):
 
     def _points(self, x: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor, torch.Size]:
         rule = f"t must lie between 0 and the horizon, {self.horizon:g}, got {{:.6g}}."
-        x, t, shape = flatten(x, t, self.dim, self.a.device, lambda t: (t >= 0) & (t <= self.horizon), rule)
+        x, t, shape = flatten_points(
+            x, t, self.dim, self.a.device, lambda t: (t >= 0) & (t <= self.horizon), rule
+        )
         return pad(x.double(), (0, 1), value=1), t[:, 0].double(), shape
 
     def _solve(self, t: Tensor) -> list[Step]:

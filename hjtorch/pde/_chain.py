@@ -9,11 +9,12 @@ from itertools import groupby, pairwise
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.functions import Function
+from hjtorch._inputs.points import forward_points
+from hjtorch._inputs.tracing import eager
 from hjtorch.nn import MaxPlusHJ
-from hjtorch.nn._callables import Function
-from hjtorch.nn._points import eager, forward_points
-from hjtorch.pde._flow import ConcaveFlow, Flow
-from hjtorch.pde._line import LineFlow
+from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
+from hjtorch.pde._hopf.one_dimension import LineFlow
 from hjtorch.pde._solve import FLOWS, Convexity, HopfSolution
 
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import Function, bends, call, chords, hold, require_autograd, require_finite
-from hjtorch.nn._points import eager, forward_points
-from hjtorch.pde._line import LineFlow
+from hjtorch._inputs.convexity import bends, chords
+from hjtorch._inputs.functions import Function, call, hold, require_autograd, require_finite
+from hjtorch._inputs.points import forward_points
+from hjtorch._inputs.tracing import eager
+from hjtorch.pde._hopf.one_dimension import LineFlow
 
 # The tolerance for S, as a share of t times the flux's range. A shock is misplaced by about as much.
 _TOLERANCE = 1e-7

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.points import check_floating
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._neurons import Neurons, to_numpy
 from hjtorch.pde._programs import blocks, minimise, nearest
@@ -78,8 +79,7 @@ def hamiltonian(layer: MaxPlusHJ, p: Tensor) -> Tensor:
 
 def _interpolate(layer: MaxPlusHJ, neurons: Neurons, p: Tensor, time: int | None) -> Tensor:
     dim = layer.p.shape[1]
-    if not isinstance(p, Tensor) or not p.is_floating_point():
-        raise TypeError(f"p must be a floating-point tensor, got {getattr(p, 'dtype', type(p).__name__)}.")
+    check_floating(p, "p")
     if p.shape[-1:] != (dim,):
         raise ValueError(f"p must have shape [..., {dim}] to match the layer, got {tuple(p.shape)}.")
     flat = p.reshape(-1, dim)

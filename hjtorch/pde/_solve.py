@@ -6,23 +6,16 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from hjtorch._inputs.convexity import chords, require_convexity
+from hjtorch._inputs.functions import Function, call, hold, require_autograd, require_finite
+from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.points import check_floating, check_positive, describe, forward_points
+from hjtorch._inputs.tracing import eager, readable
 from hjtorch.functional import max_plus
 from hjtorch.nn import MaxPlusHJ
-from hjtorch.nn._callables import (
-    Function,
-    call,
-    chords,
-    describe,
-    hold,
-    require_autograd,
-    require_convexity,
-    require_finite,
-    value_and_gradient,
-)
-from hjtorch.nn._points import check_positive, eager, forward_points, readable
-from hjtorch.pde._convex import ConvexFlow
-from hjtorch.pde._flow import ConcaveFlow, Flow
-from hjtorch.pde._line import LineFlow
+from hjtorch.pde._hopf.convex import ConvexFlow
+from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
+from hjtorch.pde._hopf.one_dimension import LineFlow
 from hjtorch.pde._neurons import live_neurons, require_max_plus
 
 Convexity = Literal["convex", "concave", "neither"]
@@ -241,16 +234,14 @@ def tangent_planes(function: Function, points: Tensor) -> MaxPlusHJ:
     >>> layer.p.flatten().tolist(), layer.gamma.tolist()
     ([-2.0, 0.0, 4.0], [1.0, 0.0, 4.0])
     """
-    if not isinstance(points, Tensor) or not points.is_floating_point():
-        raise TypeError(
-            f"points must be a floating-point tensor, got {getattr(points, 'dtype', type(points))}."
-        )
+    check_floating(points, "points")
     if points.ndim != 2 or points.numel() == 0:
         raise ValueError(f"points must have shape [m, n] with m, n >= 1, got {list(points.shape)}.")
     x = points.detach().double()
     remedy = "For other initial data and a convex Hamiltonian, use hjtorch.nn.LaxOleinikHJ."
     require_convexity(function, "convex", x, "function", remedy, 4096)
-    values, p = value_and_gradient(lambda x: call(function, x, "function"), x)
+    with torch.no_grad():
+        values, p = value_and_gradient(lambda x: call(function, x, "function"), x)
     require_finite(values, x, "function")
     require_finite(p, x, "The gradient of function")
     gamma = (p * x).sum(1) - values

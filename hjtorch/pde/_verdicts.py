@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.convexity import chords, require_convexity
+from hjtorch._inputs.functions import Function, call, require_finite
+from hjtorch._inputs.points import describe
 from hjtorch.nn import MaxPlusHJ
-from hjtorch.nn._callables import Function, call, chords, describe, require_convexity, require_finite
 from hjtorch.pde._assumptions import prune
 from hjtorch.pde._chain import chain, for_each
-from hjtorch.pde._envelope import mix
 from hjtorch.pde._equation import conjugate, mixtures
-from hjtorch.pde._line import lower_hull
+from hjtorch.pde._hopf.derivatives import mix
+from hjtorch.pde._hopf.one_dimension import lower_hull
 from hjtorch.pde._neurons import Neurons, live_neurons, require_max_plus, to_numpy
 from hjtorch.pde._solve import Convexity, listed, solve
 

@@ -5,10 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
+from hjtorch._inputs.functions import Function, call, hold
+from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.points import check_positive, describe, forward_points
+from hjtorch._inputs.tracing import eager
 from hjtorch.nn import LaxOleinikHJ, LogSumExpHJ, MaxPlusHJ, ViscousHJ
-from hjtorch.nn._callables import Function, call, describe, gradient, hold, recording, variable
 from hjtorch.nn._lax_oleinik import cole_hopf_net
-from hjtorch.nn._points import check_positive, eager, forward_points
 
 _MOST_NEURONS = 2**22
 # In units of the heat kernel's width sqrt(eps t): the first lattice's spacing, and its margin.
@@ -185,29 +187,30 @@ class ColeHopfSolution(nn.Module):
 
     def _at_start(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
         """The initial data and their derivatives, by autograd. `t` is 0, and there for its gradient."""
-        again = torch.is_grad_enabled()
         if len(x) == 0:
             return x if quantity == "momentum" else t
-        with recording():
-            at = variable(x)
-            value = call(self.initial, at, "initial")
-            momentum = gradient(value, at, create_graph=True)
-            if quantity in ("value", "momentum") and not (again and t.requires_grad):
-                result = value if quantity == "value" else momentum
-            else:
-                rows = [gradient(part, at, create_graph=True) for part in momentum.T]
-                laplacian = torch.stack(rows, 1).diagonal(dim1=1, dim2=2).sum(1)
-                rate = (self.eps * laplacian - momentum.square().sum(1)) / 2
-                if quantity == "momentum":
-                    result = momentum + t[:, None] * gradient(rate, at, create_graph=True)
-                else:
-                    result = {"value": value + t * rate, "laplacian": laplacian, "time_derivative": rate}[
-                        quantity
-                    ]
-        needed = again and (
-            x.requires_grad or t.requires_grad or call(self.initial, x, "initial").requires_grad
-        )
-        return result if needed else result.detach()
+
+        def value(x: Tensor) -> Tensor:
+            return call(self.initial, x, "initial")
+
+        def momentum(x: Tensor) -> Tensor:
+            return value_and_gradient(value, x)[1]
+
+        def laplacian(x: Tensor) -> Tensor:
+            def second(k: int) -> Tensor:
+                return value_and_gradient(lambda x: momentum(x)[:, k], x)[1][:, k]
+
+            return torch.stack([second(k) for k in range(x.shape[1])]).sum(0)
+
+        def rate(x: Tensor) -> Tensor:
+            return (self.eps * laplacian(x) - momentum(x).square().sum(1)) / 2
+
+        moving = torch.is_grad_enabled() and t.requires_grad
+        if quantity == "value":
+            return value(x) + t * rate(x) if moving else value(x)
+        if quantity == "momentum":
+            return momentum(x) + t[:, None] * value_and_gradient(rate, x)[1] if moving else momentum(x)
+        return laplacian(x) if quantity == "laplacian" else rate(x)
 
 
 def cole_hopf(initial: Function, *, eps: float, tolerance: float = 1e-6) -> ColeHopfSolution:

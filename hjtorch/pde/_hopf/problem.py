@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import recordable, require_finite, value_and_gradient
+from hjtorch._inputs.chunks import map_chunks
+from hjtorch._inputs.functions import require_finite
+from hjtorch._inputs.gradients import recordable, value_and_gradient
 
 EPS = torch.finfo(torch.float64).eps
-# The most numbers in any one working array.
-WORKSPACE = 2**22
 
 # (momenta [B, n], times [B, N]) -> sum_k t_k H_k, [B]
 Energy = Callable[[Tensor, Tensor], Tensor]
@@ -135,14 +135,15 @@ class Problem:
 
     def _tangent(self, momentum: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         if self.basis is None:
-            return value_and_gradient(self._energy, momentum, times)
-        size = max(1, 2 * WORKSPACE // self.basis.shape[1])
-        values, slopes = [], []
-        for weights, t in zip(momentum.split(size), times.split(size), strict=True):
-            value, slope = value_and_gradient(self._energy, weights @ self.basis, t)
-            values.append(value)
-            slopes.append(slope @ self.basis.T)
-        return torch.cat(values), torch.cat(slopes)
+            return value_and_gradient(lambda p: self._energy(p, times), momentum)
+        basis = self.basis
+
+        def in_weights(weights: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+            values, slopes = value_and_gradient(lambda p: self._energy(p, times), weights @ basis)
+            return values, slopes @ basis.T
+
+        # Each chunk reads all of the basis twice, so with very long rows it takes more than one of them.
+        return map_chunks(in_weights, momentum, times, width=basis.shape[1] // 4, iterative=True)
 
     def quadratic_model(self, count: int, times: int) -> "Problem | None":
         """The same problem with no vector of length n in it, if H is quadratic and `count` points repay it.
@@ -167,6 +168,6 @@ class Problem:
 
 def _quadratic(values: Tensor, slopes: Tensor, weights: Tensor, times: Tensor) -> Tensor:
     """A sum of quadratics at weights [B, m], from their values [N, m] and slopes [N, m, m] at the neurons."""
-    values, slopes = recordable(values), recordable(slopes)
+    values, slopes, times = map(recordable, (values, slopes, times))
     linear = values - slopes.diagonal(dim1=1, dim2=2) / 2
     return dot(times, ((weights @ slopes / 2 + linear[:, None]) * weights).sum(2).T)

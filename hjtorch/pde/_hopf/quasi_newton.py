@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from hjtorch._inputs.chunks import budget, chunks
 from hjtorch.functional import max_plus
-from hjtorch.pde._hopf import EPS, WORKSPACE, Maximiser, Problem, Rows, apply, dot
+from hjtorch.pde._hopf.problem import EPS, Maximiser, Problem, Rows, apply, dot
 
 # Curvature is measured over this share of the way to a neuron.
 _PROBE = 1e-4
@@ -45,9 +46,10 @@ class _Iterate(Rows):
         self.index, self.weights = pad(self.index, more), pad(self.weights, more)
         self.inverse = pad(self.inverse, more * 2)
 
-    def size(self) -> int:
+    def size(self) -> float:
+        """The largest temporary tensor of an iteration, as a share of the memory budget."""
         width = self.index.shape[1]
-        return len(self) * width * max(width, self.x.shape[1])
+        return len(self) * width * max(width, self.x.shape[1]) / budget(self.x, iterative=True)
 
     def cost(self, problem: Problem) -> Tensor:
         return dot(self.weights, problem.gamma.take(self.index))
@@ -83,7 +85,7 @@ def _gathered(answers: Iterable[tuple[_Iterate, Tensor, Tensor]]) -> Iterator[_I
     parts: list[_Iterate] = []
     for state, _, _ in answers:
         parts.append(state)
-        if sum(part.size() for part in parts) > WORKSPACE // 2:
+        if sum(part.size() for part in parts) > 1 / 2:
             yield _merge(parts)
             parts = []
     if parts:
@@ -119,7 +121,8 @@ def _warm_starts(problem: Problem, cold: _Iterate) -> Iterator[_Iterate]:
     pilots.index, pilots.weights = pilots.index.gather(1, order), pilots.weights.gather(1, order)
     pilots.inverse = pilots.inverse.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)
     moved = "index", "weights", "inverse", "momentum", "energy", "slope"
-    for part in rows.split(max(1, WORKSPACE // ((width + 1) * max(width + 1, cold.x.shape[1])))):
+    for chunk in chunks(rows, (width + 1) * max(width + 1, cold.x.shape[1]), iterative=True):
+        part = rows[chunk]
         own, start = cold[part], pilots[best[part]]
         start.widen(int((start.weights > 0).any(0).sum()))
         start.inverse *= (start.times.sum(1) / duration[part])[:, None, None]
@@ -138,17 +141,17 @@ def _converge(problem: Problem, starts: Iterable[_Iterate]) -> Iterator[tuple[_I
     while True:
         if not pending and (start := next(starts, None)) is not None:
             pending.append(start)
-        if waiting and (not pending or sum(part.size() for part in waiting) > WORKSPACE // 2):
+        if waiting and (not pending or sum(part.size() for part in waiting) > 1 / 2):
             pending, waiting = [*pending, _merge(waiting)], []
         if not pending:
             return
         state = pending.pop()
         while len(state):
-            while len(state) > 1 and state.size() > WORKSPACE:
+            while len(state) > 1 and state.size() > 1:
                 state, other = state.halves()
                 pending.append(other)
             state = yield from _iterate(problem, state)
-            if 0 < state.size() < WORKSPACE // 4 and (pending or start is not None):
+            if 0 < state.size() < 1 / 4 and (pending or start is not None):
                 waiting.append(state)
                 break
 

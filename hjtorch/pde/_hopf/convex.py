@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from hjtorch.nn._callables import describe
-from hjtorch.pde._ascent import ascend
-from hjtorch.pde._boxes import values_by_boxes
-from hjtorch.pde._cuts import cut
-from hjtorch.pde._flow import SearchFlow
-from hjtorch.pde._hopf import WORKSPACE, Maximiser, Problem, assemble
+from hjtorch._inputs.chunks import map_chunks
+from hjtorch._inputs.points import describe
+from hjtorch.pde._hopf.boxes import values_by_boxes
+from hjtorch.pde._hopf.cutting_planes import cut
+from hjtorch.pde._hopf.flow import SearchFlow
+from hjtorch.pde._hopf.problem import Maximiser, Problem, assemble
+from hjtorch.pde._hopf.quasi_newton import ascend
 
 
 class ConvexFlow(SearchFlow):
@@ -18,9 +19,12 @@ class ConvexFlow(SearchFlow):
     @torch.no_grad()
     def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
         def each(x: Tensor, times: Tensor) -> Tensor:
-            size = max(1, WORKSPACE // problem.points.shape[1])
-            parts = zip(x.split(size), times.expand(len(x), -1).split(size), strict=True)
-            return torch.cat([self.maximise(problem, x.double(), t).value for x, t in parts])
+            def chunk(x: Tensor, times: Tensor) -> Tensor:
+                return self.maximise(problem, x.double(), times.expand(len(x), -1)).value
+
+            return map_chunks(
+                chunk, x, times, width=8 // x.itemsize * problem.points.shape[1], iterative=True
+            )
 
         def corners(x: Tensor, tolerance: float) -> Maximiser:
             return maximise(problem, x, times.expand(len(x), -1), tolerance)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hjtorch.pde._hopf import Maximiser, dot
+from hjtorch.pde._hopf.problem import Maximiser, dot
 
 # A lattice is worth its solves when there are this many points for each.
 _POINTS_PER_SOLVE = 6

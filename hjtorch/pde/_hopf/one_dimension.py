@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hjtorch._inputs.functions import call, require_finite
+from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch.functional import max_plus
-from hjtorch.nn._callables import call, require_finite, value_and_gradient
-from hjtorch.pde._envelope import energy
-from hjtorch.pde._flow import SearchFlow
-from hjtorch.pde._hopf import EPS, Maximiser, Problem
+from hjtorch.pde._hopf.derivatives import energy
+from hjtorch.pde._hopf.flow import SearchFlow
+from hjtorch.pde._hopf.problem import EPS, Maximiser, Problem
 from hjtorch.pde._neurons import to_numpy
 
 _FIRST_NODES = 2048
@@ -65,7 +66,7 @@ class LineFlow(SearchFlow):
 
         def speed(p: Tensor) -> Tensor:
             spent = partial(energy, self.hamiltonians)
-            slope = value_and_gradient(spent, p[:, None], times)[1][:, 0]
+            slope = value_and_gradient(lambda p: spent(p, times), p[:, None])[1][:, 0]
             if slope.isnan().any():  # as torch.where gives, if the branch that it discards is NaN
                 step = 1e-7 * (corners[-1] - corners[0])
                 a, b = (p - step).clamp_min(corners[0]), (p + step).clamp_max(corners[-1])

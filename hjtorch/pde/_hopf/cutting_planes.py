@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hjtorch._inputs.chunks import budget
 from hjtorch.functional import max_plus
-from hjtorch.pde._hopf import EPS, WORKSPACE, Maximiser, Problem, Rows, apply, combine, dot
+from hjtorch.pde._hopf.problem import EPS, Maximiser, Problem, Rows, apply, combine, dot
 
 _REFRESH = 24
 # Planes taken this share of the way from the best momentum to the basis's own need a third of the pivots.
@@ -80,7 +81,7 @@ def cut(
     while pending:
         iteration, state = pending.pop()
         width = state.index.shape[1]
-        if len(state) > 1 and len(state) * max(width * dim, len(problem.points)) > WORKSPACE:
+        if len(state) > 1 and len(state) * max(width * dim, len(problem.points)) > budget(x, iterative=True):
             pending += [(iteration, half) for half in state.halves()]
             continue
         if iteration % _REFRESH == 0 or not fast:

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hjtorch.nn._callables import Function, call, gradient, recording, trainable_tensors, variable
-from hjtorch.pde._hopf import combine, dot
+from hjtorch._inputs.functions import Function, call, trainable_tensors
+from hjtorch._inputs.gradients import recordable, recording, value_and_gradient, variable
+from hjtorch.pde._hopf.problem import combine, dot
 
 
 def energy(
@@ -29,7 +30,8 @@ def energy(
 ) -> Tensor:
     """sum_k t_k H_k(p) for momenta [B, n] and times [B, N]."""
     terms = [
-        t * call(h, momenta, "hamiltonian", stand_ins) for h, t in zip(hamiltonians, times.T, strict=True)
+        recordable(t) * call(h, momenta, "hamiltonian", stand_ins)
+        for h, t in zip(hamiltonians, times.T, strict=True)
     ]
     return sum(terms[1:], terms[0])
 
@@ -67,7 +69,7 @@ class Lagrangian:
             # With `transport`, curvature carries each plane's slope to the momentum. Planes that only
             # trace a curved part of H then coincide, and those that remain apart are its kinks.
             at = variable(probes if transport else probes.detach())
-            slopes = gradient(energy(self.hamiltonians, at, times, stand_ins), at, create_graph=True)
+            slopes = value_and_gradient(lambda at: energy(self.hamiltonians, at, times, stand_ins), at)[1]
             reach = momentum.repeat_interleave(shares.shape[1], 0) - probes
             heights = heights + dot(slopes, reach.detach())
         return dot(momentum, x) - dot(weights, gamma[self.index]) - dot(shares, heights.view_as(shares))

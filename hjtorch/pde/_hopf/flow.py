@@ -12,10 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.chunks import chunks
+from hjtorch._inputs.functions import Function, call, trainable_tensors
+from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch.functional import max_plus
-from hjtorch.nn._callables import Function, call, gradient_of, trainable_tensors
-from hjtorch.pde._envelope import Lagrangian, Stationary, Value, energy, mix
-from hjtorch.pde._hopf import WORKSPACE, Maximiser, Problem, combine
+from hjtorch.pde._hopf.derivatives import Lagrangian, Stationary, Value, energy, mix
+from hjtorch.pde._hopf.problem import Maximiser, Problem, combine
 
 
 @dataclass
@@ -48,7 +50,8 @@ class Flow(ABC):
     def _gradients(self, momenta: Tensor) -> Tensor:
         """Each Hamiltonian's gradient at momenta [B, n], as [B, N, n]."""
         return torch.stack(
-            [gradient_of(partial(call, h, name="hamiltonian"), momenta) for h in self.hamiltonians], 1
+            [value_and_gradient(partial(call, h, name="hamiltonian"), momenta)[1] for h in self.hamiltonians],
+            1,
         )
 
 
@@ -130,15 +133,9 @@ class SearchFlow(Flow):
             x, times, problem = x.double(), times.expand(len(x), -1), self.problem()
             with torch.no_grad():
                 best = self.maximise(problem, x.detach(), times.detach())
-            size = max(1, WORKSPACE // (best.shares.shape[1] * x.shape[1]))
             parts = []
-            for start, own_x, own_times in zip(
-                range(0, len(x), size), x.split(size), times.split(size), strict=True
-            ):
-                part, data = (
-                    best[start : start + size],
-                    (own_x, own_times, self.p, self.gamma, *(trainable or ())),
-                )
+            for rows in chunks(x, best.shares.shape[1] * x.shape[1], iterative=True):
+                part, data = best[rows], (x[rows], times[rows], self.p, self.gamma, *(trainable or ()))
                 lagrangian = Lagrangian(
                     self.hamiltonians, trainable or (), part.index, part.probes, problem.basis
                 )

@@ -1,0 +1,9 @@
+"""What the layers, solvers and `fit` share in handling users' points and functions.
+
+points      checks of x, t and other arguments
+chunks      the memory budget, and the loop over chunks of points
+functions   calling a user's function in the solver's dtype and on its device
+gradients   the gradient of such a function, whatever autograd mode the caller is in
+convexity   testing that it is convex or concave
+tracing     behaviour under torch.compile, torch.export and torch.func
+"""

@@ -1,0 +1,47 @@
+"""How code that branches on tensors' values behaves under torch.compile, torch.export and torch.func."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def eager(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a method that iterates to a tolerance, so that no graph can hold it.
+
+    torch.compile runs it outside the graph. torch.export, torch.func and forward-mode AD get an error.
+    """
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(
+                f"{type(args[0]).__name__} iterates to a tolerance here, so it cannot be exported. What "
+                "exports is a finite net: MaxPlusHJ, LogSumExpHJ, ViscousHJ, the Lax-Oleinik nets, and a "
+                "solution's as_layer() where it has one."
+            )
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(wrapper)(*args, **kwargs)
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            raise NotImplementedError(
+                "This solution iterates to a tolerance, which torch.func and forward-mode AD cannot follow. "
+                "Pass all the points at once, and use .momentum, .time_derivative or torch.autograd.grad."
+            )
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values now. It may not while a graph is being traced."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or tensor.is_meta
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
