@@ -41,6 +41,8 @@ class AntisymmetricNet(EulerNet):
     torch.Size([5, 8])
     """
 
+    _restored_settings = ("step", "gamma")
+
     def __init__(self, features: int, depth: int, *, gamma: float | None = None, **options: Any) -> None:
         super().__init__(features, depth, **options)
         if gamma is not None and not 0 <= gamma < math.inf:

@@ -11,10 +11,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from hjtorch._inputs.settings import ModuleWithSettings, fingerprint
 from hjtorch.nn._recompute import recomputed
 
 State = tuple[Tensor, ...]
 Layer = tuple[Tensor, ...]
+
+# A state dict identifies the activation by its values here. Stored state dicts depend on these numbers.
+ACTIVATION_POINTS = (-7.1, -2.3, -0.7, -0.1, 0.3, 1.1, 2.9, 25.0)
 
 
 def require_count(name: str, value: object) -> None:
@@ -22,7 +26,7 @@ def require_count(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a whole number, at least 1; got {value!r}.")
 
 
-class StableNet(nn.Module):
+class StableNet(ModuleWithSettings):
     """A residual network read as `depth` time steps of a differential equation.
 
     A subclass gives the scheme: its first state, the tensors that a layer needs, and one step.
@@ -44,6 +48,7 @@ class StableNet(nn.Module):
 
     # The number of parts of the input that have a K of their own.
     _parts: ClassVar[int] = 1
+    _restored_settings: ClassVar[tuple[str, ...]] = ("step",)
 
     def __init__(
         self,
@@ -150,6 +155,13 @@ class StableNet(nn.Module):
         shown: dict[str, Any] = {"step": self.step, "kernel_size": self.kernel_size, "tied": self.tied}
         shown |= {"save_memory": self.save_memory, "activation": getattr(self.activation, "__name__", None)}
         return ", ".join([f"{self.features}, {self.depth}", *(f"{k}={v}" for k, v in shown.items() if v)])
+
+    def _required_settings(self) -> dict[str, Any]:
+        # A subclass that leaves the formulas alone, as torch's parametrisations do, is the same scheme.
+        scheme = next(cls for cls in type(self).__mro__ if {"_operands", "_advance"} & vars(cls).keys())
+        points = torch.tensor(ACTIVATION_POINTS, dtype=torch.float64, device="cpu")
+        activation = fingerprint(self.activation, points)
+        return {"scheme": scheme.__name__, "depth": self.depth, "activation": activation}
 
     def _start(self, x: Tensor) -> State:
         return (x,)

@@ -31,7 +31,7 @@ def test_refining_interpolates_in_time_and_leaves_the_original():
     assert (fine.depth, fine.step, net.depth, net.step) == (6, 0.25, 3, 0.5)
     assert fine.weight.flatten().tolist() == [0, 1, 2, 4, 6, 6]
     assert fine.weight.requires_grad and not fine.bias.requires_grad
-    EulerNet(1, 6, step=0.25).load_state_dict(fine.state_dict())
+    EulerNet(1, 6).load_state_dict(fine.state_dict())
 
 
 def test_refining_a_parametrised_net_is_refused():
