@@ -1,0 +1,87 @@
+"""Each private name of torch still means what hjtorch/_torch_private.py says."""
+
+import ctypes
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from hjtorch import _torch_private as private
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+
+
+def test_a_missing_name_raises_only_when_it_is_called():
+    absent = private._find("_C._no_such_name", "Some feature")
+    with pytest.raises(NotImplementedError, match="^Some feature needs torch._C._no_such_name, .* Upgrade"):
+        absent()
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacfwd])
+def test_transforms_active(transform):
+    seen = []
+    transform(lambda x: seen.append(private.transforms_active()) or x.sum())(torch.ones(2))
+    assert seen == [True] and not private.transforms_active()
+
+
+def test_dispatch_modes():
+    with FlopCounterMode(display=False):
+        assert private.dispatch_modes() == 1
+    assert private.dispatch_modes() == 0
+
+
+def test_forward_mode_active():
+    with forward_ad.dual_level():
+        assert private.forward_mode_active()
+    assert not private.forward_mode_active()
+
+
+def test_below_autograd():
+    x = torch.ones(2, requires_grad=True)
+    with private.below_autograd():
+        assert torch.is_grad_enabled() and not x.sin().requires_grad
+
+
+def test_forward_mode_enabled():
+    with forward_ad.dual_level(), private.forward_mode_enabled(False):
+        with private.forward_mode_enabled(True):
+            x = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+            assert forward_ad.unpack_dual(x.sin()).tangent is not None
+        assert forward_ad.unpack_dual(x.sin()).tangent is None
+
+
+def test_will_execute_node():
+    leaves = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    a, b = (leaf.sin() for leaf in leaves)
+    product, seen = a * b, []
+    product.register_hook(lambda _: seen.append([private.will_execute_node(c.grad_fn) for c in (a, b)]))
+    torch.autograd.grad(product.sum(), leaves[0], retain_graph=True)
+    torch.autograd.grad(product.sum(), b, retain_graph=True)
+    product.sum().backward()
+    assert seen == [[True, False], [False, True], [True, True]]
+
+
+def test_legacy_batches():
+    x, grads = torch.ones(2, requires_grad=True), torch.randn(3, 2)
+
+    def double(grad):
+        assert private.is_legacy_batched(grad) and grad.shape == (2,)
+        whole = private.remove_legacy_batch(grad, 1, 1, 0)
+        assert not private.is_legacy_batched(whole) and torch.equal(whole, grads)
+        return private.add_legacy_batch(2 * whole, 0, 1)
+
+    (y := x.clone()).register_hook(double)
+    assert torch.equal(torch.autograd.grad(y, x, grads, is_grads_batched=True)[0], 2 * grads)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_current_cuda_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_cuda_stream(stream.device_index) == stream.cuda_stream
+
+
+def test_extension_file():
+    threads = ctypes.c_uint32()
+    ctypes.CDLL(private.EXTENSION_FILE).torch_get_num_threads(ctypes.byref(threads))
+    assert threads.value == torch.get_num_threads()
