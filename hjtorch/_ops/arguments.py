@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from hjtorch._ops import quantities
+from hjtorch._ops.inputs import broadcast_time
 from hjtorch._ops.layout import accumulator
 from hjtorch._ops.rule import DISPATCHER, audience
 
@@ -186,7 +187,7 @@ def _place_time(
         )
     shape = t.shape[:-1]
     if len(shape) != len(leading) or shape != leading:
-        leading = _broadcast(leading, shape)
+        leading = broadcast_time(leading, shape, multi_time)
     # Under vmap a single t may be one of many, and folding them all would store a bias for each.
     if (
         may_fold
@@ -205,14 +206,3 @@ def fold(gamma: Tensor, theta: Tensor, t: Any) -> Tensor:
         gamma = gamma.float()
     # As a factor, t can change without a new compilation.
     return gamma + t * theta.to(gamma.dtype) if is_compiling() else gamma.add(theta, alpha=float(t))
-
-
-def _broadcast(leading: Any, shape: Any) -> tuple[int, ...]:
-    rank = max(len(leading), len(shape))
-    pairs = list(zip(*((1,) * (rank - len(s)) + tuple(s) for s in (leading, shape)), strict=True))
-    if any(a != b and a != 1 and b != 1 for a, b in pairs):
-        raise ValueError(
-            f"t must broadcast with the leading shape of x, {list(leading)}, but has leading shape "
-            f"{list(shape)}. Pass one time, or one for each point."
-        )
-    return tuple(b if a == 1 else a for a, b in pairs)

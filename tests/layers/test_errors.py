@@ -31,6 +31,8 @@ FAULTS = [
     ("t", {"theta": None}),
     ("t", {"t": "now"}),
     ("t", {"t": torch.ones(4)}),
+    ("t", {"t": torch.ones(5, 1)}),
+    ("t", {"t": torch.ones(5, 1, 2), "theta": torch.ones(4, 2)}),
     ("t", {"t": torch.ones(5, dtype=torch.float64)}),
     ("t", {"t": torch.ones(5, device="meta")}),
     ("t", {"t": torch.ones(5, 3), "theta": torch.ones(4, 2)}),
@@ -55,6 +57,14 @@ def test_eps_must_be_one_positive_number(eps):
         log_sum_exp(**problem(5, 4, 3), eps=eps)
     with pytest.raises((TypeError, ValueError), match="^eps "):
         ViscousHJ(3, 4, eps=eps)
+
+
+def test_both_remedies_for_a_column_of_times_work():
+    layer, x, t = MaxPlusHJ(3, 4), torch.randn(5, 3), torch.rand(5, 1)
+    with pytest.raises(ValueError, match=r"pass t.squeeze\(-1\).* pass x\[None\]"):
+        layer.momentum(x, t)
+    torch.testing.assert_close(layer(x[None], t).diagonal(), layer(x, t.squeeze(-1)))
+    assert layer(x, t[:4]).shape == (4, 5) and layer(x[:1], t[:1]).shape == (1, 1)
 
 
 def test_eps_is_never_silently_frozen_or_added():
