@@ -1,6 +1,7 @@
 """The regulariser, refinement in depth, and the memory-saving backward pass."""
 
 import copy
+import random
 import weakref
 
 import pytest
@@ -117,6 +118,63 @@ def test_saving_memory_with_an_activation_whose_weights_are_swapped():
         assert isinstance(net.activation.weight, torch.nn.Parameter)
 
     assert_same_gradients(VerletNet(4, 10, activation=torch.nn.PReLU()), with_doubled_weights)
+
+
+class Counting(torch.nn.Module):
+    """Keeps its state in every usual way, and depends on all of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.sizes, self.generator = 0, [], torch.Generator().manual_seed(0)
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, y):
+        self.calls += 1
+        self.sizes.append(len(y))
+        self.mean = self.mean.lerp(y.detach().mean(), 0.5)
+        noise = torch.rand(y.shape, generator=self.generator).to(y.device)
+        return (y - self.mean + noise).tanh() * len(self.sizes) / (self.calls + 5)
+
+
+STATEFUL = {
+    "batch norm": lambda: torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Tanh(), torch.nn.Dropout()),
+    "cumulative batch norm": lambda: torch.nn.BatchNorm1d(4, momentum=None),
+    "lazy batch norm": torch.nn.LazyBatchNorm1d,
+    "spectral norm": lambda: torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(4, 4)),
+    "counters": Counting,
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize("form", ["module", "lambda", "method"])
+def test_saving_memory_does_not_repeat_side_effects(name, form, device):
+    results = []
+    for save_memory in False, True:
+        torch.manual_seed(0)
+        module = STATEFUL[name]().to(device)
+        forms = {"module": module, "lambda": lambda y, module=module: module(y), "method": module.__call__}
+        net = VerletNet(4, 10, activation=forms[form], save_memory=save_memory, device=device)
+        loss = sum(net(x).square().sum() for x in torch.randn(2, 8, 4, device=device))
+        module.eval()  # The backward pass must still see the training mode.
+        for _ in range(2):
+            loss.backward(retain_graph=True)
+        gradients = [p.grad for p in (net.weight, *module.parameters())]
+        counts = getattr(module, "calls", 0), getattr(module, "sizes", [])
+        results.append((gradients, module.state_dict(), counts, torch.rand(1, device=device)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_an_activation_that_cannot_be_repeated_is_refused():
+    numbers = random.Random(0)
+    net = VerletNet(4, 10, activation=lambda y: numbers.random() * y, save_memory=True)
+    with pytest.raises(RuntimeError, match="save_memory=False"):
+        plain_input(net, torch.randn(3, 4))
+
+
+def test_compiled_batch_norm_updates_its_statistics_once():
+    net = EulerNet(4, 4, activation=torch.nn.BatchNorm1d(4), save_memory=True)
+    plain_input(torch.compile(net, backend="aot_eager"), torch.randn(3, 4))
+    assert net.activation.num_batches_tracked == 4
 
 
 def test_5000_layers_in_float32_give_the_same_bits():
