@@ -5,5 +5,6 @@ chunks      the memory budget, and the loop over chunks of points
 functions   calling a user's function in the solver's dtype and on its device
 gradients   the gradient of such a function, whatever autograd mode the caller is in
 convexity   testing that it is convex or concave
+settings    keeping a module's step, eps or horizon in its state dict
 tracing     behaviour under torch.compile, torch.export and torch.func
 """

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from hjtorch.nn._classifier import HEADS, SCHEMES
+from hjtorch.nn import StableClassifier
+
+HEADS, SCHEMES = StableClassifier.HEADS, StableClassifier.SCHEMES
 
 
 def _option(default: Any, help: str, **rules: Any) -> Any:

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 from hjtorch._inputs.settings import ModuleWithSettings, fingerprint
 from hjtorch.nn._recompute import recomputed
 
-State = tuple[Tensor, ...]
-Layer = tuple[Tensor, ...]
+State = tuple[Tensor, ...]  # the scheme's variables between two layers: (y,) or (y, z)
+Layer = tuple[Tensor, ...]  # the tensors that one layer needs, such as (K, Kᵀ, b)
+Step = Callable[[State, Layer], State]
 
+CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+SPATIAL_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 # A state dict identifies the activation by its values here. Stored state dicts depend on these numbers.
 ACTIVATION_POINTS = (-7.1, -2.3, -0.7, -0.1, 0.3, 1.1, 2.9, 25.0)
 
@@ -27,28 +30,33 @@ def require_count(name: str, value: object) -> None:
 
 
 class StableNet(ModuleWithSettings):
-    """A residual network read as `depth` time steps of a differential equation.
+    """A residual network whose `depth` layers are time steps of a differential equation.
 
-    A subclass gives the scheme: its first state, the tensors that a layer needs, and one step.
+    This is the base class of the five schemes. A subclass defines its first state in `_start`, the tensors
+    that its layers need in `_operands`, and one layer in `_advance`.
 
     Args:
         features: the width n of a dense net, or the channels of a convolutional one.
         depth: the number of layers.
         step: the time step h.
         activation: the elementwise function σ.
-        kernel_size: None for dense layers on [..., n]; an odd number for convolutions on [batch, n, height,
-            width], padded with zeros. Kᵀ is then the adjoint convolution.
+        kernel_size: None for dense layers on [..., n]. An odd number makes K a convolution, padded with
+            zeros, and Kᵀ its adjoint.
+        spatial_dims: the axes of that convolution: 1 for signals [..., n, length], 2 for images
+            [..., n, height, width], and 3 for volumes [..., n, depth, height, width].
         tied: use one K and one b in every layer.
         save_memory: keep about √depth states for the backward pass, and recompute the others.
 
     Attributes:
-        weight: the layers' K stacked by rows, [layers * n, n] or [layers * n, n, k, k]. Tied nets store one.
+        weight: the layers' K stacked by rows, [layers * n, n], followed by a convolution's `spatial_dims`
+            axes of `kernel_size`. A tied net stores one layer.
         bias: the layers' b end to end, [layers * n].
     """
 
     # The number of parts of the input that have a K of their own.
     _parts: ClassVar[int] = 1
     _restored_settings: ClassVar[tuple[str, ...]] = ("step",)
+    spatial_dims: int = 2  # Models that hjtorch 0.1 saved whole lack this attribute.
 
     def __init__(
         self,
@@ -58,6 +66,7 @@ class StableNet(ModuleWithSettings):
         step: float = 0.1,
         activation: Callable[[Tensor], Tensor] = torch.tanh,
         kernel_size: int | None = None,
+        spatial_dims: int = 2,
         tied: bool = False,
         save_memory: bool = False,
         device: torch.device | str | None = None,
@@ -76,55 +85,45 @@ class StableNet(ModuleWithSettings):
             raise TypeError(
                 f"activation must be a function or a module; got {activation!r}. Pass, say, torch.relu."
             )
-        if kernel_size is not None:
-            require_count("kernel_size", kernel_size)
-            if kernel_size % 2 == 0:
-                raise ValueError(f"kernel_size must be odd, to keep the shape; got {kernel_size}. Try 3.")
+        _check_convolution(kernel_size, spatial_dims)
         self.features, self.depth, self.step = features, depth, float(step)
-        self.activation, self.kernel_size = activation, kernel_size
+        self.activation, self.kernel_size, self.spatial_dims = activation, kernel_size, spatial_dims
         self.tied, self.save_memory = tied, save_memory
 
-        # One tensor for all layers: a deep net costs an optimiser two updates, not two a layer.
+        # All layers share one tensor, so that an optimiser makes two updates in all and not two a layer.
         rows = features if tied else depth * features
-        window = () if kernel_size is None else (kernel_size, kernel_size)
+        window = () if kernel_size is None else (kernel_size,) * spatial_dims
         shape = (rows, features // self._parts, *window)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(rows, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw K as `torch.nn.Linear` does, which gives ‖K‖ near 1, and set b = 0."""
+        """Draw each layer's K as `torch.nn.Linear` does, which gives ‖K‖ near 1, and set b = 0."""
         bound = self.weight[0].numel() ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The last layer's y, shaped as `x`."""
-        state, operands = self._start(self._batch(x)), self._stacked_operands()
-        last = self.depth
-        if self.save_memory and torch.is_grad_enabled():
-            # The backward pass needs the last stretch at once, so that one is kept.
-            last = math.isqrt(self.depth - 1) + 1
-            counts = [min(last, left) for left in range(self.depth - last, 0, -last)]
-            pieces = [[s] * (len(counts) + 1) if self.tied else s.split([*counts, last]) for s in operands]
-            *stretches, operands = zip(*pieces, strict=True)
-            for count, stretch in zip(counts, stretches, strict=True):
-                state = recomputed(partial(self._run, count, len(state)), self.activation, *state, *stretch)
-        state = self._run(last, len(state), *state, *operands)
-        return self._output(state).view(x.shape)
+        """The last layer's output, shaped like `x`."""
+        state = self._start(self._batch(x, "x", self.features))
+        return self._output(self._through_layers(self._advance, state, self._stacked_operands())).view(
+            x.shape
+        )
 
     def states(self, x: Tensor) -> Tensor:
         """The output after 0, 1, ..., depth layers: [depth + 1, *x.shape]."""
-        return torch.stack([self._output(state) for state in self._sweep(x)]).view(self.depth + 1, *x.shape)
+        outputs = [self._output(state) for state in self._all_states(x)]
+        return torch.stack(outputs).view(self.depth + 1, *x.shape)
 
     def phase_space(self, x: Tensor) -> tuple[Tensor, ...]:
         """Every variable of the scheme after 0, 1, ..., depth layers: (y,) or (y, z), each [depth + 1, ...].
 
         For the leapfrog scheme z is the velocity (y - y⁻) / h.
         """
+        paths = list(zip(*self._all_states(x), strict=True))
         shape = list(x.shape)
-        shape[self._axis] //= self._parts
-        paths = zip(*self._sweep(x), strict=True)
+        shape[-1 - len(self._spatial_axes)] //= self._parts
         return tuple(torch.stack(path).view(self.depth + 1, *shape) for path in paths)
 
     def smoothness_penalty(self) -> Tensor:
@@ -136,7 +135,7 @@ class StableNet(ModuleWithSettings):
 
     def refined(self) -> Self:
         """A copy with twice the depth and half the step, its weights interpolated linearly in time."""
-        if not self.tied and not {"weight", "bias"} <= self._parameters.keys():
+        if not self.tied and not {"weight", "bias"} <= dict(self.named_parameters(recurse=False)).keys():
             raise ValueError(
                 "refined() needs weight and bias as plain parameters; got a parametrised or pruned one. "
                 "Remove that first, and apply it again to the copy."
@@ -152,8 +151,9 @@ class StableNet(ModuleWithSettings):
         return net
 
     def extra_repr(self) -> str:
-        shown: dict[str, Any] = {"step": self.step, "kernel_size": self.kernel_size, "tied": self.tied}
-        shown |= {"save_memory": self.save_memory, "activation": getattr(self.activation, "__name__", None)}
+        shown: dict[str, Any] = {"step": self.step, "kernel_size": self.kernel_size}
+        shown |= {"spatial_dims": len(self._spatial_axes), "tied": self.tied, "save_memory": self.save_memory}
+        shown |= {"activation": getattr(self.activation, "__name__", None)}
         return ", ".join([f"{self.features}, {self.depth}", *(f"{k}={v}" for k, v in shown.items() if v)])
 
     def _required_settings(self) -> dict[str, Any]:
@@ -164,67 +164,103 @@ class StableNet(ModuleWithSettings):
         return {"scheme": scheme.__name__, "depth": self.depth, "activation": activation}
 
     def _start(self, x: Tensor) -> State:
+        """The state before the first layer."""
         return (x,)
 
     def _operands(self, k: Tensor, b: Tensor) -> Sequence[Tensor]:
-        """What `_advance` takes, for all layers at once. By default K, Kᵀ and b."""
+        """The tensors that `_advance` takes, each stacked over the layers. By default K, Kᵀ and b."""
         return self._operator(k), self._operator(self._transpose(k)), b
 
     def _advance(self, state: State, layer: Layer) -> State:
+        """The state after one more layer."""
         raise NotImplementedError
 
     def _output(self, state: State) -> Tensor:
         return state[0]
 
-    def _run(self, count: int, variables: int, *tensors: Tensor) -> State:
-        """`count` layers. `tensors` holds the state's variables, then those layers' stacked operands."""
+    def _through_layers(self, step: Step, state: State, operands: Sequence[Tensor]) -> State:
+        """Apply `step` for each layer. With `save_memory`, do so in segments of about √depth layers."""
+        count = self.depth
+        if self.save_memory and torch.is_grad_enabled():
+            # The backward pass starts with the last segment, so recomputing that one would save nothing.
+            count = math.isqrt(self.depth - 1) + 1
+            counts = [min(count, left) for left in range(self.depth - count, 0, -count)]
+            pieces = [[s] * (len(counts) + 1) if self.tied else s.split([*counts, count]) for s in operands]
+            *segments, operands = zip(*pieces, strict=True)
+            for length, segment in zip(counts, segments, strict=True):
+                run = partial(self._run_segment, step, length, len(state))
+                state = recomputed(run, self.activation, *state, *segment)
+        return self._run_segment(step, count, len(state), *state, *operands)
+
+    def _run_segment(self, step: Step, count: int, variables: int, *tensors: Tensor) -> State:
+        """Run `count` layers. `tensors` holds the state's variables, then those layers' stacked operands."""
         state = tensors[:variables]
         for layer in self._layers(count, tensors[variables:]):
-            state = self._advance(state, layer)
+            state = step(state, layer)
         return state
 
-    def _sweep(self, x: Tensor) -> Iterator[State]:
+    def _all_states(self, x: Tensor) -> Iterator[State]:
         layers = self._layers(self.depth, self._stacked_operands())
-        return accumulate(layers, self._advance, initial=self._start(self._batch(x)))
+        return accumulate(layers, self._advance, initial=self._start(self._batch(x, "x", self.features)))
 
     def _stacked_operands(self) -> Sequence[Tensor]:
         return self._operands(self._by_layer(self.weight), self._by_layer(self.bias))
 
     def _layers(self, count: int, operands: Sequence[Tensor]) -> Iterable[Layer]:
+        """Split stacked operands into those of each of `count` layers."""
         if self.tied:
             return [tuple(stack[0] for stack in operands)] * count
         if count <= 64 or torch.compiler.is_compiling():
             return list(zip(*(stack.unbind() for stack in operands), strict=True))
-        # A few layers at a time: thousands of live views would set off Python's full garbage collections.
+        # Make 64 layers' views at a time. Thousands at once would trigger Python's full garbage collection.
         groups = zip(*(stack.split(64) for stack in operands), strict=True)
         return (layer for group in groups for layer in self._layers(len(group[0]), group))
 
     def _by_layer(self, parameter: Tensor) -> Tensor:
+        """A view of `weight` or `bias` whose first axis is the layer."""
         return parameter.unflatten(0, (-1, self.features))
 
     def _transpose(self, k: Tensor) -> Tensor:
-        """Kᵀ for each layer. The adjoint of a convolution is the one with the flipped kernel."""
-        return k.mT if self.kernel_size is None else k.transpose(1, 2).flip(3, 4)
+        """Kᵀ for each layer. The adjoint of a convolution swaps the channels and flips the kernel."""
+        return k.mT if self.kernel_size is None else k.transpose(1, 2).flip(list(range(3, k.ndim)))
 
     def _operator(self, k: Tensor) -> Tensor:
-        """K for each layer, laid out for `_affine`."""
+        """K for each layer, in the form that `_affine` takes. Dense layers multiply rows by its transpose."""
         return k.mT if self.kernel_size is None else k
 
     def _affine(self, operator: Tensor, y: Tensor, b: Tensor | None = None) -> Tensor:
         """K y + b."""
         if self.kernel_size is not None:
-            return torch.conv2d(y, operator, b, padding=self.kernel_size // 2)
+            return CONVOLUTIONS[self.spatial_dims](y, operator, b, padding=self.kernel_size // 2)
         return torch.mm(y, operator) if b is None else torch.addmm(b, y, operator)
 
     @property
-    def _axis(self) -> int:
-        return -1 if self.kernel_size is None else -3
+    def _spatial_axes(self) -> tuple[str, ...]:
+        """The names of the axes that follow the features. A dense net has none."""
+        return () if self.kernel_size is None else SPATIAL_AXES[self.spatial_dims]
 
-    def _batch(self, x: Tensor) -> Tensor:
-        """`x` with one batch axis."""
-        if x.ndim < -self._axis or x.shape[self._axis] != self.features:
-            shape = f"[..., {self.features}{', height, width' if self.kernel_size else ''}]"
-            raise ValueError(
-                f"x must have shape {shape}; got {list(x.shape)}. Move the features to that axis."
+    def _batch(self, x: Tensor, name: str, features: int) -> Tensor:
+        """Check the shape of `x`, and flatten its leading axes into one."""
+        axis = -1 - len(self._spatial_axes)
+        if x.ndim < -axis or x.shape[axis] != features:
+            shape = ", ".join(["...", str(features), *self._spatial_axes])
+            remedy = "Move the features to that axis" + (
+                ", or set spatial_dims." if self.kernel_size else "."
             )
-        return x if x.ndim == 1 - self._axis else x.reshape(-1, *x.shape[self._axis :])
+            raise ValueError(f"{name} must have shape [{shape}]; got {list(x.shape)}. {remedy}")
+        return x if x.ndim == 1 - axis else x.reshape(-1, *x.shape[axis:])
+
+
+def _check_convolution(kernel_size: int | None, spatial_dims: int) -> None:
+    if not isinstance(spatial_dims, Integral) or spatial_dims not in CONVOLUTIONS:
+        raise ValueError(
+            f"spatial_dims must be 1, 2 or 3; got {spatial_dims!r}. Count the axes after the channels."
+        )
+    if kernel_size is not None:
+        require_count("kernel_size", kernel_size)
+        if kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size must be odd, to keep the shape; got {kernel_size}. Try 3.")
+    elif spatial_dims != 2:
+        raise ValueError(
+            f"spatial_dims={spatial_dims} needs a convolution; got no kernel_size. Pass kernel_size=3."
+        )

@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 from hjtorch.mnist import Settings, load, train
 from hjtorch.mnist._processes import join
 from hjtorch.nn import StableClassifier
-from hjtorch.nn._classifier import HEADS, SCHEMES
 
 RUNS = {
     "hessian-free": Settings(width=4, batch_size=32, epochs=2),
@@ -22,7 +21,7 @@ def gradients(wrap=lambda model: model, share=slice(None)):
     """Of two passes through each scheme; the second fails under DDP if a parameter went unused."""
     torch.manual_seed(0)
     x, result = torch.randn(4, 1, 8, 8), {}
-    for scheme, head in zip(SCHEMES, 2 * HEADS, strict=False):
+    for scheme, head in zip(StableClassifier.SCHEMES, 2 * StableClassifier.HEADS, strict=False):
         model = StableClassifier((1, 8, 8), 3, scheme=scheme, head=head, width=4, depth=4, save_memory=True)
         wrapped = wrap(model)
         for _ in range(2):

@@ -8,11 +8,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hjtorch.nn import AntisymmetricNet, HamiltonianNet, StableClassifier, VerletNet
-from tests.stable.test_schemes import NETS
+from tests.stable.test_schemes import NETS, convolution
 
 MODELS = {
     **{cls.__name__: (lambda cls=cls: cls(4, 3), (4,)) for cls in NETS},
     **{f"{cls.__name__}-conv": (lambda cls=cls: cls(2, 2, kernel_size=3), (2, 5, 4)) for cls in NETS},
+    "signals": (lambda: StableClassifier((2, 30), 3, width=4, scheme="antisymmetric"), (2, 30)),
+    "volumes": (lambda: StableClassifier((1, 5, 9, 6), 3, width=2), (1, 5, 9, 6)),
     "tied-saving-memory": (lambda: VerletNet(4, 4, tied=True, save_memory=True), (4,)),
     "classifier": (lambda: StableClassifier((1, 28, 28), 3, width=4), (1, 28, 28)),
     "colour-max-plus": (lambda: StableClassifier((3, 9, 6), 3, width=4, head="max-plus"), (3, 9, 6)),
@@ -28,7 +30,8 @@ def test_copies_give_the_same_output(name, device):
         empty = build()
         assert empty(x.to("meta")).shape == model(x).shape
     empty.to_empty(device=device).load_state_dict(model.state_dict())
-    channels_last = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    layout = torch.channels_last_3d if len(shape) == 4 else torch.channels_last
+    channels_last = copy.deepcopy(model).to(memory_format=layout)
     for twin in (empty, channels_last, pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(twin(x), model(x))
     torch.testing.assert_close(copy.deepcopy(model).double()(x.double()).float(), model(x))
@@ -56,7 +59,7 @@ def test_export_with_a_dynamic_batch(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["EulerNet", "AntisymmetricNet-conv", "LeapfrogNet", "HamiltonianNet-conv", *list(MODELS)[-4:]]
+    "name", ["EulerNet", "AntisymmetricNet-conv", "LeapfrogNet", "HamiltonianNet-conv", *list(MODELS)[-6:]]
 )
 def test_onnx_runtime_with_a_dynamic_batch(name, tmp_path):
     pytest.importorskip("onnxscript")
@@ -78,19 +81,47 @@ def test_compiles_to_one_graph(cls):
 
 @pytest.mark.parametrize("cls", NETS)
 @pytest.mark.parametrize("batch", [(), (0,), (2, 3)])
-@pytest.mark.parametrize("image", [(), (3, 5)])
+@pytest.mark.parametrize("image", [(), (6,), (3, 5), (2, 1, 3)])
 def test_any_leading_shape(cls, batch, image):
-    net, x = cls(4, 2, kernel_size=3 if image else None), torch.randn(*batch, 4, *image)
+    net, x = cls(4, 2, **convolution(len(image))), torch.randn(*batch, 4, *image)
     assert net(x).shape == x.shape and net.states(x).shape == (3, *x.shape)
     torch.testing.assert_close(net(x).reshape(-1, 4, *image), net(x.reshape(-1, 4, *image)))
     net(x).sum().backward()
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 4, 5), (1, 8, 21), (3, 32, 32), (1, 65, 24), (7,)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1, 1),
+        (2, 4, 5),
+        (1, 8, 21),
+        (3, 32, 32),
+        (1, 65, 24),
+        (7,),
+        (1, 1),
+        (3, 101),
+        (1, 1, 1, 1),
+        (2, 3, 25, 10),
+    ],
+)
 def test_classifier_takes_any_size_and_treats_examples_alone(shape):
     model, x = StableClassifier(shape, 5, width=6), torch.randn(3, *shape)
     assert model(x).shape == (3, 5) and model(x[:0]).shape == (0, 5)
     torch.testing.assert_close(model(x[:1]), model(x)[:1])
+
+
+@pytest.mark.parametrize("sides", [(64,), (8, 8, 8)])
+def test_a_classifier_learns_to_tell_slow_waves_from_fast_ones(sides):
+    labels = torch.arange(96) % 2
+    phases = (0.5 + labels[:, None]) * torch.arange(sides[-1]) + 6.3 * torch.rand(96, 1)
+    x = phases.sin().view(96, *[1] * len(sides), -1) + 0.3 * torch.randn(96, 1, *sides)
+    model = StableClassifier((1, *sides), 2, width=8)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x[:48]), labels[:48]).backward()
+        optimizer.step()
+    assert (model(x[48:]).argmax(1) == labels[48:]).float().mean() > 0.95
 
 
 def test_a_refined_classifier_is_close_and_shares_nothing():
@@ -124,7 +155,13 @@ def test_saved_names_and_shapes_stay_fixed():
         (lambda: AntisymmetricNet(2, 2, gamma=-1), "gamma"),
         (lambda: VerletNet(2, 2)(torch.zeros(2, 3)), r"x must have shape \[..., 2\]"),
         (lambda: VerletNet(2, 2, kernel_size=3)(torch.zeros(3, 2)), "height, width"),
-        (lambda: StableClassifier((28, 28), 10), "in_shape"),
+        (lambda: VerletNet(2, 2, kernel_size=3, spatial_dims=4), "spatial_dims must be"),
+        (lambda: VerletNet(2, 2, spatial_dims=1), "Pass kernel_size"),
+        (lambda: VerletNet(2, 2, kernel_size=3, spatial_dims=1)(torch.zeros(5, 9, 2)), r"\[..., 2, length\]"),
+        (lambda: HamiltonianNet(4, 2).inverse(*torch.zeros(2, 3, 4)), r"y must have shape \[..., 2\]"),
+        (lambda: VerletNet(2, 2).inverse(torch.zeros(3, 2), torch.zeros(2)), "one shape"),
+        (lambda: StableClassifier((8, 1, 4, 28, 28), 10), "in_shape"),
+        (lambda: StableClassifier((1, 28), 10, spatial_dims=2), "spatial_dims"),
         (lambda: StableClassifier(4, 10, scheme="rk4"), "scheme"),
         (lambda: StableClassifier(4, 10, head="softmax"), "head"),
         (lambda: StableClassifier(4, 10, kernel_size=3), "kernel_size"),
