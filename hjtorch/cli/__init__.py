@@ -21,8 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return COMMANDS[args.command].run(args) or 0
-    except (OSError, ValueError, FloatingPointError) as error:
-        print(f"hjtorch {args.command}: error: {error}", file=sys.stderr)
+    except (OSError, ValueError, FloatingPointError, MemoryError) as error:
+        print(f"hjtorch {args.command}: error: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

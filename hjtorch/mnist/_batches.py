@@ -16,6 +16,7 @@ PROPORTIONS = ((1.0, 1.4, 1.0), (1.4, 1.0, 1.0))
 
 
 def pixels(images: Tensor) -> Tensor:
+    """Bytes as the numbers in [0, 1] that the models take."""
     return images / 255
 
 
@@ -51,7 +52,8 @@ class Batches:
             yield self._distort(pixels(images), noise[rows], step), labels
 
     def _distort(self, images: Tensor, noise: Tensor, step: int) -> Tensor:
-        # Distortions pay once images repeat, and fade at the end so that the model settles on true ones.
+        # Distortions help only if images are seen more than once, so a run of one epoch has none. They shrink
+        # in the last third of a run, so that the final steps see nearly the true images.
         remaining = (self.steps - step) / self.steps
         size = self.settings.distortion * min(1, 0.3 + 2 * remaining) * min(1, (self.settings.epochs - 1) / 2)
         if size <= 0:

@@ -1,105 +1,137 @@
-"""Checkpoints: written whole or not at all, and read without running code."""
+"""Checkpoints: what they hold, and the checks that one is undamaged and belongs to this run."""
 
-import os
 import pickle
-import uuid
+import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-from hjtorch.mnist._data import Data
+from hjtorch.mnist._data import Data, Split
+from hjtorch.mnist._outputs import write_atomically
 from hjtorch.mnist._processes import Processes
-from hjtorch.mnist._settings import Settings, flag_of
+from hjtorch.mnist._settings import Settings
 
 FORMAT = "hjtorch.mnist"
-VERSION = 1
-# These say how far or by what means to go, not what is being solved.
+# Version 1 lacks the checksums under "scored_on", the setting "levels", and "depth" in the progress.
+VERSION = 2
+# A resumed run may change these settings, which do not alter the model or the loss.
 MAY_CHANGE = ("epochs", "tolerance", "save_memory")
-
-
-def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """Replace `path` with what `write` produces. Until that is on the disk, the old file stays whole."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("xb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+REMEDY = "Give --checkpoint another path."
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """The contents of a checkpoint, with its tensors on the CPU."""
-    remedy = "Give --checkpoint another path."
+    """The contents of a checkpoint, with its tensors on the CPU. No code in the file is run."""
     with open(path, "rb") as file:
         try:
+            # torch.save writes a zip archive with a checksum for each member, which torch.load ignores.
+            if (member := zipfile.ZipFile(file).testzip()) is not None:
+                raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
+            file.seek(0)
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise ValueError(
-                f"{path} holds more than tensors and numbers, so it was not read. {remedy}"
+                f"{path} holds more than tensors and numbers, so it was not read. {REMEDY}"
             ) from error
         except Exception as error:  # Damaged archives fail in many ways.
-            raise ValueError(f"{path} is damaged, or is not a checkpoint. {remedy}") from error
+            raise ValueError(f"{path} is damaged, or is not a checkpoint. {REMEDY}") from error
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a checkpoint of hjtorch mnist. {remedy}")
-    if saved.get("version") != VERSION:
+        raise ValueError(f"{path} is not a checkpoint of hjtorch mnist. {REMEDY}")
+    if saved.get("version") not in range(1, VERSION + 1):
         raise ValueError(f"{path} has format version {saved.get('version')}, not {VERSION}. Upgrade hjtorch.")
     return saved
 
 
+@contextmanager
+def reporting_damage(path: str | Path) -> Iterator[None]:
+    """Name the file if its contents turn out to be incomplete or not to fit the model."""
+    try:
+        yield
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged ({error!r}). {REMEDY}") from error
+
+
+def saved_depth(saved: dict[str, Any]) -> int:
+    """The depth of the saved model, which in multilevel training may be below that of the settings."""
+    return saved["progress"].get("depth", saved["settings"]["depth"])
+
+
 class Checkpoint:
-    """The file that one run saves to and resumes from. With no path it does nothing."""
+    """The file that one run saves to and resumes from. With no path it does nothing.
+
+    Attributes:
+        depth: the depth of the model that `resume` expects.
+    """
 
     def __init__(self, path: Path | None, settings: Settings, data: Data, processes: Processes) -> None:
-        self.path, self.writes = path, processes.rank == 0
-        self.header: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": asdict(settings)}
-        if path is not None:
-            path.resolve().parent.mkdir(parents=True, exist_ok=True)
-            if 0 < processes.sum(torch.tensor(int(path.exists()), device=processes.device)) < processes.count:
-                raise ValueError(f"only some processes can see {path}. Copy it to every machine.")
-            images, labels = (tensor.to("cpu", torch.uint8).contiguous().numpy() for tensor in data.train)
-            crc = zlib.crc32(labels.data, zlib.crc32(images.data))
-            self.header["data"] = {"shape": list(images.shape), "classes": data.classes, "crc32": crc}
+        self.path, self.writes, self.depth = path, processes.rank == 0, settings.first_depth
+        self.saved: dict[str, Any] | None = None
+        if path is None:
+            return
+        if 0 < processes.sum(torch.tensor(int(path.exists()), device=processes.device)) < processes.count:
+            raise ValueError(f"only some processes can see {path}. Copy it to every machine.")
+        shape, crc32 = list(data.train.images.shape), _checksum(data.train)
+        self.header: dict[str, Any] = {
+            "format": FORMAT,
+            "version": VERSION,
+            "settings": asdict(settings),
+            "data": {"shape": shape, "classes": data.classes, "crc32": crc32},
+            "scored_on": {
+                "test": _checksum(data.test),
+                "validation": data.validation and _checksum(data.validation),
+            },
+        }
+        if path.exists():
+            self.saved = read_checkpoint(path)
+            with reporting_damage(path):
+                self._require_same_run(self.saved)
+                self.depth = saved_depth(self.saved)
 
     def save(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, progress: dict[str, Any]
     ) -> None:
         if self.path is not None and self.writes:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "progress": progress}
-            write_atomically(self.path, lambda file: torch.save(self.header | state, file))
+            users_choice = torch.serialization.get_crc32_options()
+            torch.serialization.set_crc32_options(True)
+            try:
+                write_atomically(self.path, lambda file: torch.save(self.header | state, file))
+            finally:
+                torch.serialization.set_crc32_options(users_choice)
 
     def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Load the saved state, if there is one, and return its progress."""
-        if self.path is None or not self.path.exists():
+        saved, self.saved = self.saved, None
+        if self.path is None or saved is None:
             return {}
-        saved = read_checkpoint(self.path)
-        try:
-            self._require_same_run(saved)
+        with reporting_damage(self.path):
             model.load_state_dict(saved["model"])
             optimizer.load_state_dict(saved["optimizer"])
             return saved["progress"]
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise ValueError(
-                f"{self.path} is damaged ({error!r}). Give --checkpoint another path."
-            ) from error
 
     def _require_same_run(self, saved: dict[str, Any]) -> None:
+        now = self.header["settings"]
         differences = [
-            f"{flag_of(name)} {value} (now {self.header['settings'][name]})"
-            for name, value in saved["settings"].items()
-            if name not in MAY_CHANGE and value != self.header["settings"][name]
+            f"{Settings.flag(name)} {value} (now {now[name]})"
+            for name, value in (asdict(Settings()) | saved["settings"]).items()
+            if name not in MAY_CHANGE and value != now[name]
         ]
         if saved["data"] != self.header["data"]:
             differences.append("other training data")
+        for name, checksum in saved.get("scored_on", {}).items():
+            if checksum != self.header["scored_on"][name]:
+                differences.append(f"other {name} data")
         if differences:
             raise ValueError(
                 f"{self.path} belongs to a run with {', '.join(differences)}. "
                 "Repeat that run's options to resume it, or give --checkpoint another path."
             )
+
+
+def _checksum(split: Split) -> int:
+    images, labels = (tensor.to("cpu", torch.uint8).contiguous().numpy() for tensor in split)
+    return zlib.crc32(labels.data, zlib.crc32(images.data))

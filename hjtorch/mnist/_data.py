@@ -1,25 +1,15 @@
-"""MNIST (LeCun, Cortes and Burges), or another data set in its IDX format."""
+"""Labelled images in memory, and the checks on them."""
 
-import gzip
-import math
-import os
-import socket
-import struct
-import tempfile
-import zlib
-from http.client import HTTPException
-from io import BufferedIOBase
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-MAX_BYTES = 2**32
+MAX_CLASSES = 2**16
 
 
 class Split(NamedTuple):
-    """Images as bytes, [count, 1, height, width], and their labels, [count]."""
+    """Images as bytes, [count, channels, height, width], and their labels, [count]."""
 
     images: Tensor
     labels: Tensor
@@ -53,103 +43,71 @@ class Data(NamedTuple):
             raise ValueError(f"validation must be below the {len(self.train.labels)} examples; got {count}.")
         if count == 0:
             return self
-        return Data(self.train.rows(slice(-count)), self.test, self.train.rows(slice(-count, None)))
+        data = Data(self.train.rows(slice(-count)), self.test, self.train.rows(slice(-count, None)))
+        if _share_of_new_labels(self.train.labels[-count:], data.train.labels) > 0.5:
+            raise ValueError(
+                f"validation holds out the last {count} training examples, but most of them have a label "
+                "that none of the others has. Shuffle the examples, or hold out fewer."
+            )
+        return data
 
 
-def load(directory: str | Path | None = None) -> Data:
-    """Read the four IDX files from `directory`, or download MNIST once into torch's cache.
+def checked(data: Data) -> Data:
+    """`data` with int64 labels, or an error if its splits cannot be trained and scored together."""
+    splits = {
+        name: _checked_split(split, name) for name, split in data._asdict().items() if split is not None
+    }
+    train = splits["train"]
+    for name, split in list(splits.items())[1:]:
+        if split.images.shape[1:] != train.images.shape[1:]:
+            sizes = " and ".join("×".join(map(str, each.images.shape[1:])) for each in (train, split))
+            raise ValueError(
+                f"the train and {name} images must have one size; got {sizes}. Resize one split."
+            )
+        _require_same_numbering(split.labels, train.labels, name)
+    return Data(**splits)
 
-    The files may be gzipped or not, be named `train-images-idx3-ubyte` or `train-images.idx3-ubyte`, and lie
-    in `directory`, `directory/MNIST/raw` or `directory/raw`. Nothing is written there.
-    """
-    folder = _download() if directory is None else Path(directory).expanduser()
-    train, test = _read_split(folder, "train"), _read_split(folder, "t10k")
-    if train.images.shape[1:] != test.images.shape[1:]:
-        sizes = " and ".join("×".join(map(str, split.images.shape[2:])) for split in (train, test))
-        raise ValueError(f"the training and test images in {folder} must have one size; got {sizes}.")
-    return Data(train, test)
 
-
-def _read_split(folder: Path, split: str) -> Split:
-    image_file, label_file = _find(folder, f"{split}-images", 3), _find(folder, f"{split}-labels", 1)
-    images, labels = _read_idx(image_file, 3), _read_idx(label_file, 1)
-    if len(images) != len(labels):
+def _checked_split(split: Split, name: str) -> Split:
+    images, labels = map(torch.as_tensor, split)
+    if images.dtype != torch.uint8:
         raise ValueError(
-            f"{image_file} holds {len(images)} images, but {label_file} holds {len(labels)} labels. "
-            "Take both from one data set."
+            f"the {name} images must be torch.uint8, from 0 to 255; got {images.dtype}. "
+            "For pixels in [0, 1], pass (255 * images).round().byte()."
         )
-    return Split(images.unsqueeze(1), labels.long())
+    if images.ndim != 4 or images.numel() == 0:
+        raise ValueError(
+            f"the {name} images must have shape [count, channels, height, width], with no 0 in it; got "
+            f"{list(images.shape)}. Give grey images their channel with images[:, None]."
+        )
+    if labels.is_floating_point() or labels.shape != images.shape[:1]:
+        raise ValueError(
+            f"the {name} labels must be {len(images)} integers, one for each image; got {labels.dtype} of "
+            f"shape {list(labels.shape)}. For one-hot labels, pass labels.argmax(1)."
+        )
+    labels = labels.long()
+    if labels.min() < 0 or labels.max() >= MAX_CLASSES:
+        raise ValueError(
+            f"the {name} labels must lie between 0 and {MAX_CLASSES - 1}; got {_span(labels)}. "
+            "Number the classes from 0."
+        )
+    return Split(images, labels)
 
 
-def _find(folder: Path, stem: str, axes: int) -> Path:
-    names = [f"{stem}{joint}idx{axes}-ubyte{suffix}" for suffix in ("", ".gz") for joint in "-."]
-    for place in (folder, folder / "MNIST" / "raw", folder / "raw"):
-        for name in names:
-            if (place / name).is_file():
-                return place / name
-    raise FileNotFoundError(
-        f"{names[0]}[.gz] is not in {folder} or {folder / 'MNIST' / 'raw'}. "
-        "Give --data the folder that holds the four IDX files, or leave it out to download MNIST."
-    )
+def _require_same_numbering(labels: Tensor, known: Tensor, name: str) -> None:
+    """A few labels that training never shows are allowed, unless they reveal that all are off by one."""
+    new = _share_of_new_labels(labels, known)
+    if new > 0.5 or (new > 0 and any(_share_of_new_labels(labels + by, known) == 0 for by in (-1, 1))):
+        raise ValueError(
+            f"the train and {name} labels must number the classes alike; got {_span(known)} and "
+            f"{_span(labels)}, and {new:.0%} of the {name} labels never occur in training. "
+            "If one split counts from 1, subtract 1 from its labels."
+        )
 
 
-def _read_idx(path: Path, axes: int) -> Tensor:
-    try:
-        with path.open("rb") as file:
-            # Browsers unpack a download and keep its name, so the content decides.
-            return _parse_idx(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file, axes)
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"cannot read {path}: {error}. Replace it with a whole copy.") from error
+def _share_of_new_labels(labels: Tensor, known: Tensor) -> float:
+    return int(torch.isin(labels, known.unique().to(labels.device), invert=True).sum()) / len(labels)
 
 
-def _parse_idx(file: BufferedIOBase, axes: int) -> Tensor:
-    header = file.read(4 + 4 * axes)
-    if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
-        raise ValueError(f"it does not start with the header of a {axes}-dimensional IDX array of bytes")
-    shape = struct.unpack(f">{axes}I", header[4:])
-    size = math.prod(shape)
-    if not 0 < size <= MAX_BYTES:
-        raise ValueError(f"its header claims {size} bytes, and 1 to {MAX_BYTES} are allowed")
-    # In pieces, so that memory follows what the file holds and not what it claims.
-    content = bytearray()
-    while len(content) <= size and (piece := file.read(2**22)):
-        content += piece
-    if len(content) != size:
-        held = "more" if len(content) > size else len(content)
-        raise ValueError(f"its header claims {size} bytes, but it holds {held}")
-    return torch.frombuffer(content, dtype=torch.uint8).view(shape)
-
-
-def _download() -> Path:
-    from torchvision.datasets import MNIST
-    from torchvision.datasets.utils import check_integrity
-
-    folder = Path(torch.hub.get_dir()) / "hjtorch" / "MNIST"
-    for name, md5 in MNIST.resources:
-        if not check_integrity(folder / name, md5):
-            _fetch([mirror + name for mirror in MNIST.mirrors], folder / name, md5)
-    return folder
-
-
-def _fetch(urls: list[str], path: Path, md5: str) -> None:
-    from torchvision.datasets.utils import download_url
-
-    failures = []
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(20)  # torchvision sets none, and would wait for ever behind a silent firewall.
-    try:
-        for url in urls:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # Several ranks may download at once; each sees only whole files.
-                with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                    download_url(url, scratch, path.name, md5)
-                    return os.replace(Path(scratch) / path.name, path)
-            except (OSError, HTTPException, RuntimeError) as error:
-                failures.append(f"{url}: {error}")
-    finally:
-        socket.setdefaulttimeout(timeout)
-    raise ConnectionError(
-        f"could not download MNIST ({'; '.join(failures)}). "
-        "Copy its four IDX files into a folder, and pass --data FOLDER."
-    )
+def _span(labels: Tensor) -> str:
+    return f"{int(labels.min())} to {int(labels.max())}"

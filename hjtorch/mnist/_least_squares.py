@@ -1,7 +1,8 @@
 """The one-layer model of Abidi and Mang (2021): minimise ½‖tanh(AX) - Y‖² + (α/2) ‖LX‖² by Newton-CG.
 
-The time goes into passes over A. So a point's loss and gradient are computed once, and the Hessian is
-estimated from a sample of the rows until the gradient is small. Plain CG uses all rows, as the authors did.
+Nearly all the time is spent in products with A. So the loss and the gradient are computed once for each X,
+and the Hessian is estimated from a sample of the rows until the gradient is small. Plain CG uses all rows, as
+the authors did.
 """
 
 import time
@@ -21,13 +22,15 @@ from hjtorch.optim import HessianFree
 
 MAX_STEPS = 100
 MAX_CG = 1000
-MAX_PIXELS = 128 * 128  # AᵀA then takes 1 GiB
-SAMPLE = 10000  # rows behind the preconditioner, and behind the Hessian until the gradient is small
+MAX_PIXELS = 128 * 128  # for the preconditioner, whose AᵀA then takes 1 GiB
+SAMPLE = 10000  # rows that estimate the preconditioner, and the Hessian until the gradient is small
 SMALL_GRADIENT = 1e-2  # relative to the first
-SHIFT = 0.05  # δ, relative to the mean eigenvalue of AᵀA; it covers pixels that a sample never lights
+SHIFT = 0.05  # δ, relative to the mean eigenvalue of AᵀA; needed for pixels that are 0 in the whole sample
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
+    """The objective and its gradient at one weight."""
+
     weight: Tensor
     loss: Tensor
     gradient: Tensor
@@ -45,51 +48,55 @@ class LeastSquares:
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(settings.seed))
         self.a = pixels(images[order].flatten(1))
         self.targets = nn.functional.one_hot(labels[order], classes).T.contiguous().to(self.a)
-        self.shape, self.settings, self.processes = images.shape[2:], settings, processes
-        self.thinning = max(1, len(split.labels) // SAMPLE)
+        self.shape, self.settings, self.processes = images.shape[1:], settings, processes
+        self.subsampling = max(1, len(split.labels) // SAMPLE)
         self.shift = 0.0
-        self.known: Point | None = None
+        self.latest: Evaluation | None = None
 
-    def loss(self, weight: Tensor, thinning: int = 1) -> Tensor:
-        """The objective, estimated from the first 1 / `thinning` of the rows."""
-        rows = len(self.a) // thinning
-        # With the long axis last, BLAS is several times faster than on A X.
+    def loss(self, weight: Tensor, subsampling: int = 1) -> Tensor:
+        """The objective, estimated from the first 1 / `subsampling` of the rows."""
+        rows = len(self.a) // subsampling
+        # BLAS computes XᵀAᵀ several times faster than A X.
         residual = torch.tanh(weight @ self.a[:rows].T) - self.targets[:, :rows]
-        loss = residual.square().sum() * (thinning * self.processes.count / 2)
+        loss = residual.square().sum() * (subsampling * self.processes.count / 2)
         if self.settings.alpha:
             loss = loss + self.settings.alpha / 2 * self._times_l(weight).square().sum()
         return loss
 
-    def at(self, weight: Tensor) -> Point:
-        """The line search, the stopping test and the next step all ask about the same point."""
-        if self.known is None or not torch.equal(self.known.weight, weight):
+    def at(self, weight: Tensor) -> Evaluation:
+        """Cached, since the line search, the stopping test and the next step need it at the same weight."""
+        if self.latest is None or not torch.equal(self.latest.weight, weight):
             loss = self.loss(weight)
-            self.known = Point(weight.detach().clone(), loss.detach(), *torch.autograd.grad(loss, weight))
-        return self.known
+            self.latest = Evaluation(
+                weight.detach().clone(), loss.detach(), *torch.autograd.grad(loss, weight)
+            )
+        return self.latest
 
-    def newton_step(self, optimizer: HessianFree, weight: Tensor, thinning: int) -> None:
+    def newton_step(self, optimizer: HessianFree, weight: Tensor, subsampling: int) -> None:
+        """One step with the gradient from all rows, and the Hessian from 1 / `subsampling` of them."""
+
         def to_first_order() -> Tensor:
-            point = self.at(weight)
-            return point.loss + (point.gradient * (weight - point.weight)).sum()
+            here = self.at(weight)
+            return here.loss + (here.gradient * (weight - here.weight)).sum()
 
         def with_curvature() -> Tensor:
-            return self.loss(weight, thinning) + self.shift * (1 - 1 / thinning) / 2 * weight.square().sum()
+            return (
+                self.loss(weight, subsampling)
+                + self.shift * (1 - 1 / subsampling) / 2 * weight.square().sum()
+            )
 
         optimizer.step(to_first_order, with_curvature)
 
     def factorise(self) -> None:
         """Prepare the preconditioner AᵀA + α LᵀL + δI, which is the shifted Hessian at X = 0."""
-        if (count := self.a.shape[1]) > MAX_PIXELS:
-            raise ValueError(
-                f"the preconditioner takes up to {MAX_PIXELS} pixels; got {count}. Add --plain-cg."
-            )
-        sample = self.a[: len(self.a) // self.thinning]
-        gram = self.processes.sum(sample.T @ sample).mul_(self.thinning)
+        sample = self.a[: len(self.a) // self.subsampling]
+        gram = self.processes.sum(sample.T @ sample).mul_(self.subsampling)
         self.shift = SHIFT * max(1.0, gram.diagonal().mean().item())
         if self.settings.alpha:
             lt = self._times_l(torch.eye(len(gram), device=gram.device))
             gram.addmm_(lt, lt.T, alpha=self.settings.alpha)
-        gram.diagonal().add_(self.shift + 1e-5 * self.settings.alpha)  # LᵀL may be singular, and rounds
+        # LᵀL may be singular. The second term keeps rounding from making the sum indefinite at a large α.
+        gram.diagonal().add_(self.shift + 1e-5 * self.settings.alpha)
         self.factor = torch.linalg.cholesky(gram)
 
     def precondition(self, vectors: list[Tensor]) -> list[Tensor]:
@@ -100,7 +107,7 @@ class LeastSquares:
         if self.settings.regulariser == "identity":
             return rows
         images = rows.unflatten(1, self.shape)
-        return torch.cat([images.diff(dim=1).flatten(1), images.diff(dim=2).flatten(1)], 1)
+        return torch.cat([images.diff(dim=-2).flatten(1), images.diff(dim=-1).flatten(1)], 1)
 
 
 def train_least_squares(
@@ -109,7 +116,7 @@ def train_least_squares(
     """Take Newton steps until the gradient has shrunk by `settings.tolerance`, saving after each."""
     (weight,) = model.parameters()
     problem = LeastSquares(data.train, len(weight), settings, processes)
-    preconditioner = None if settings.plain_cg else problem.precondition
+    preconditioner = None if settings.plain_cg or weight.shape[1] > MAX_PIXELS else problem.precondition
     optimizer = HessianFree(
         [weight],
         damping=0,
@@ -127,10 +134,10 @@ def train_least_squares(
         problem.factorise()
     while True:
         if len(norms) == len(iterations):  # A resumed run has recorded this point already.
-            point = problem.at(weight)
-            norms.append(processes.mean(point.gradient).norm().item())
+            here = problem.at(weight)
+            norms.append(processes.mean(here.gradient).norm().item())
             progress["train_seconds"] += time.perf_counter() - start
-            record = {"seconds": progress["train_seconds"], "loss": processes.mean(point.loss).item()}
+            record = {"seconds": progress["train_seconds"], "loss": processes.mean(here.loss).item()}
             progress["history"].append(record | accuracies(model, data, processes))
             checkpoint.save(model, optimizer, progress)
             start = time.perf_counter()
@@ -138,7 +145,7 @@ def train_least_squares(
         if converged or len(iterations) >= MAX_STEPS:
             break
         sampled = preconditioner and norms[-1] > SMALL_GRADIENT * norms[0]
-        problem.newton_step(optimizer, weight, problem.thinning if sampled else 1)
+        problem.newton_step(optimizer, weight, problem.subsampling if sampled else 1)
         if optimizer.last_step is None or optimizer.last_step.status != "ok":
             break
         iterations.append(optimizer.last_step.cg_iterations)

@@ -23,13 +23,13 @@ from hjtorch.optim import HessianFree
 LABEL_SMOOTHING = 0.1
 CURVATURE_EXAMPLES = 16  # of each batch, over all processes
 NEWTON_STEP, WEIGHT_DECAY = 1.4, 0.6
-# Without curvature a step size has to be searched for. These won on held-out training images.
+# Without curvature a step size has to be searched for. These did best on held-out training images.
 ADAM_STEP, ADAM_WARM_UP = 0.01, 0.2
 PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP = 0.02, 0.03
 POINTS_PER_EPOCH = 20  # on the curve of the training loss
 
 
-def build_network(settings: Settings, image_shape: tuple[int, ...], classes: int) -> nn.Module:
+def build_network(settings: Settings, image_shape: tuple[int, ...], classes: int) -> nn.Sequential:
     """The classifier that `settings` describes, for images [batch, *image_shape] with pixels in [0, 1]."""
     classifier = StableClassifier(
         math.prod(image_shape) if settings.dense else image_shape,
@@ -45,12 +45,31 @@ def build_network(settings: Settings, image_shape: tuple[int, ...], classes: int
 
 
 class Learner:
-    """A model with its optimiser and schedule."""
+    """A model with its optimiser and the schedule of its step size.
+
+    Attributes:
+        model: the result of `build_network`. Its second module is the `StableClassifier`.
+        products: the number of curvature products so far.
+    """
 
     def __init__(self, model: Any, settings: Settings, processes: Processes) -> None:
-        self.model, self.settings, self.products = model, settings, 0
+        self.model, self.settings, self.processes, self.products = model, settings, processes, 0
+        self._make_optimizer()
+
+    @property
+    def depth(self) -> int:
+        return self.model[1].net.depth
+
+    def refine_for(self, done: int, steps: int) -> None:
+        """Double the depth when the next level is due. Each level gets an equal share of the steps."""
+        levels_left = (steps - 1 - done) * self.settings.levels // steps
+        while self.depth < self.settings.depth // 2**levels_left:
+            self.model[1] = self.model[1].refined()
+            self._make_optimizer()
+
+    def _make_optimizer(self) -> None:
+        model, settings, processes = self.model, self.settings, self.processes
         self.forward: Callable[[Tensor], Tensor] = model
-        self.curvature_examples = math.ceil(CURVATURE_EXAMPLES / processes.count)
         self.optimizer: torch.optim.Optimizer
         if settings.optimizer == "adam":
             self.peak, self.warm_up = ADAM_STEP, ADAM_WARM_UP
@@ -82,10 +101,11 @@ class Learner:
 
     def step(self, images: Tensor, labels: Tensor, done: int, steps: int) -> Tensor:
         """One step, whose length rises linearly during the warm-up and then falls linearly to zero."""
+        self.refine_for(done, steps)
         ramp = min((done + 1) / (self.warm_up * steps + 1), (1 - done / steps) / (1 - self.warm_up), 1)
         self.optimizer.param_groups[0]["lr"] = self.settings.lr * self.peak * ramp
         if isinstance(self.optimizer, HessianFree):
-            few = slice(self.curvature_examples)
+            few = slice(math.ceil(CURVATURE_EXAMPLES / self.processes.count))
             loss = self.optimizer.step(
                 lambda: self.loss(images, labels), lambda: self.loss(images[few], labels[few])
             )
@@ -101,7 +121,7 @@ class Learner:
 def train_network(
     model: nn.Module, settings: Settings, data: Data, processes: Processes, checkpoint: Checkpoint, bar: tqdm
 ) -> dict[str, Any]:
-    """Train `model`, saving after each epoch. The clock leaves out scoring and saving."""
+    """Train `model` in place, saving after each epoch. The recorded times leave out scoring and saving."""
     learner, batches = Learner(model, settings, processes), Batches(data.train, settings, processes)
     progress = checkpoint.resume(model, learner.optimizer)
     progress = progress or {"steps": 0, "train_seconds": 0.0, "curvature_products": 0, "history": []}
@@ -110,6 +130,11 @@ def train_network(
         raise ValueError(
             f"--epochs must be at least the {first / batches.per_epoch:g} that are already saved."
         )
+    if first == batches.steps and learner.depth < settings.depth:
+        raise ValueError(
+            f"--epochs must be above the {first / batches.per_epoch:g} that are already saved, since the "
+            f"saved model has only {learner.depth} of its {settings.depth} layers."
+        )
     bar.reset(batches.steps)
     bar.update(first)
     interval, losses = math.ceil(batches.per_epoch / POINTS_PER_EPOCH), []
@@ -117,18 +142,19 @@ def train_network(
     for step, (images, labels) in enumerate(batches.starting_at(first), first + 1):
         losses.append(learner.step(images, labels, step - 1, batches.steps))
         bar.update()
-        pause = step % batches.per_epoch == 0 or step == batches.steps
-        if not pause and len(losses) < interval:
+        end_of_epoch = step % batches.per_epoch == 0 or step == batches.steps
+        if not end_of_epoch and len(losses) < interval:
             continue
         loss, losses = processes.mean(torch.stack(losses).mean()).item(), []
         if not math.isfinite(loss):
             raise FloatingPointError(f"the loss is {loss} at step {step}. Lower --lr.")
         progress["train_seconds"] += time.perf_counter() - start
-        progress |= {"steps": step, "curvature_products": learner.products}
+        progress |= {"steps": step, "curvature_products": learner.products, "depth": learner.depth}
         point = {"epoch": step / batches.per_epoch, "seconds": progress["train_seconds"], "loss": loss}
+        point["depth"] = learner.depth
         progress["history"].append(point)
-        if pause:
-            # The loss is from before the last step, so it does not vouch for what is about to be saved.
+        if end_of_epoch:
+            # The loss was computed before the last step, which may still have diverged.
             if not all(p.isfinite().all() for p in model.parameters()):
                 raise FloatingPointError(f"the weights are not finite after step {step}. Lower --lr.")
             point |= (scores := accuracies(model, data, processes))

@@ -1,7 +1,7 @@
 """One run, from the data to the report."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from hjtorch.mnist._checkpoint import Checkpoint, read_checkpoint
-from hjtorch.mnist._data import Data
+from hjtorch.mnist._checkpoint import Checkpoint, read_checkpoint, reporting_damage, saved_depth
+from hjtorch.mnist._data import Data, checked
 from hjtorch.mnist._least_squares import train_least_squares
+from hjtorch.mnist._memory import require_memory
 from hjtorch.mnist._network import build_network, train_network
+from hjtorch.mnist._outputs import Outputs
 from hjtorch.mnist._processes import Processes
 from hjtorch.mnist._scoring import accuracy
 from hjtorch.mnist._settings import Settings
@@ -31,11 +33,14 @@ def train(
     *,
     processes: Processes | None = None,
     checkpoint: str | Path | None = None,
+    report: str | Path | None = None,
+    plot: str | Path | None = None,
     progress: bool = True,
 ) -> Result:
     """Train a model on `data`, or go on from `checkpoint` if that file exists.
 
-    The model maps images [batch, 1, height, width], with pixels in [0, 1], to scores [batch, classes].
+    The model maps images [batch, channels, height, width], with pixels in [0, 1], to scores [batch, classes].
+    `report` is a file for the results as JSON, and `plot` one for a picture of the learning curves.
 
     >>> from hjtorch.mnist import Split
     >>> labels = torch.arange(4)
@@ -44,22 +49,63 @@ def train(
     1.0
     """
     settings, processes = settings or Settings(), processes or Processes()
-    for name, split in data._asdict().items():
-        if split is not None and split.images.dtype != torch.uint8:
-            raise ValueError(
-                f"the {name} images must be torch.uint8, from 0 to 255; got {split.images.dtype}. "
-                "For pixels in [0, 1], pass (255 * images).round().byte()."
+    outputs = Outputs(report=report, plot=plot, checkpoint=checkpoint)
+    data = checked(data).hold_out(settings.validation)
+    image_shape, classes = data.train.images.shape[1:], data.classes
+    if settings.model != "least-squares":
+        with torch.device("meta"):
+            require_memory(
+                _build(settings, settings.depth, image_shape, classes), settings, data.train, processes
             )
-    data = data.hold_out(settings.validation)
-    file = Checkpoint(None if checkpoint is None else Path(checkpoint), settings, data, processes)
-    model, data = _build(settings, data.train.images.shape[1:], data.classes), data.to(processes.device)
+    outputs.prepare(writes=processes.rank == 0)
+    file = Checkpoint(outputs.paths.get("checkpoint"), settings, data, processes)
+    model, data = _build(settings, file.depth, image_shape, classes), data.to(processes.device)
     model.to(processes.device)
     loop = train_least_squares if settings.model == "least-squares" else train_network
     with tqdm(unit="step", disable=not progress or processes.rank > 0, mininterval=0.5) as bar:
-        report = loop(model, settings, data, processes, file, bar)
-    scores = {name: value for name, value in report["history"][-1].items() if name.endswith("accuracy")}
-    if "test_accuracy" not in scores:
-        scores["test_accuracy"] = accuracy(model, data.test, processes)
+        record = loop(model, settings, data, processes, file, bar)
+    results = _report(model.eval(), settings, data, processes, record)
+    if processes.rank == 0:
+        try:
+            outputs.write(results)
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"training ended with a test accuracy of {results['test_accuracy']:.2%}, but its results "
+                f"could not be written: {error}"
+            ) from error
+    return Result(model, results)
+
+
+def load_model(checkpoint: str | Path) -> nn.Module:
+    """The model in a checkpoint, on the CPU and in evaluation mode."""
+    saved = read_checkpoint(Path(checkpoint).expanduser())
+    with reporting_damage(checkpoint):
+        settings, data = Settings(**saved["settings"]), saved["data"]
+        with torch.device("meta"):
+            model = _build(settings, saved_depth(saved), data["shape"][1:], data["classes"])
+        model.load_state_dict(saved["model"], assign=True)
+    return model.eval()
+
+
+def _build(settings: Settings, depth: int, image_shape: tuple[int, ...], classes: int) -> nn.Sequential:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        if settings.model != "least-squares":
+            return build_network(replace(settings, depth=depth, levels=1), tuple(image_shape), classes)
+        # The model's scores are AX. The objective applies tanh to them, which keeps their order.
+        linear = nn.Linear(math.prod(image_shape), classes, bias=False)
+        nn.init.zeros_(linear.weight)
+        return nn.Sequential(nn.Flatten(), linear)
+
+
+def _report(
+    model: nn.Module, settings: Settings, data: Data, processes: Processes, record: dict[str, Any]
+) -> dict[str, Any]:
+    """The training loop's `record`, with the accuracies of this very model and a description of the run."""
+    splits = {"validation_accuracy": data.validation, "test_accuracy": data.test}
+    scores = {name: accuracy(model, split, processes) for name, split in splits.items() if split is not None}
+    last = record["history"][-1]
+    last.update({name: score for name, score in scores.items() if name in last})
     context = {
         "parameters": sum(p.numel() for p in model.parameters()),
         "device": str(processes.device),
@@ -67,24 +113,4 @@ def train(
         "threads": torch.get_num_threads(),
         "settings": asdict(settings),
     }
-    return Result(model.eval(), scores | context | report)
-
-
-def load_model(checkpoint: str | Path) -> nn.Module:
-    """The model in a checkpoint, on the CPU and in evaluation mode."""
-    saved = read_checkpoint(checkpoint)
-    with torch.device("meta"):
-        model = _build(Settings(**saved["settings"]), saved["data"]["shape"][1:], saved["data"]["classes"])
-    model.load_state_dict(saved["model"], assign=True)
-    return model.eval()
-
-
-def _build(settings: Settings, image_shape: tuple[int, ...], classes: int) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
-        if settings.model != "least-squares":
-            return build_network(settings, tuple(image_shape), classes)
-        # The scores are AX. tanh keeps their order.
-        linear = nn.Linear(math.prod(image_shape), classes, bias=False)
-        nn.init.zeros_(linear.weight)
-        return nn.Sequential(nn.Flatten(), linear)
+    return scores | context | record

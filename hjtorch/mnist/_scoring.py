@@ -20,7 +20,7 @@ def accuracy(model: nn.Module, split: Split, processes: Processes) -> float:
 
 
 def accuracies(model: nn.Module, data: Data, processes: Processes) -> dict[str, float]:
-    """The point on the learning curve. It is the test accuracy only if nothing was held out."""
+    """The accuracy for the learning curve: on the validation split, or without one on the test split."""
     if data.validation is None:
         return {"test_accuracy": accuracy(model, data.test, processes)}
     return {"validation_accuracy": accuracy(model, data.validation, processes)}

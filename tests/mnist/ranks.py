@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from hjtorch.mnist import Settings, load, train
-from hjtorch.mnist._processes import join
+from hjtorch.mnist import Processes, Settings, load, train
 from hjtorch.nn import StableClassifier
 
 RUNS = {
     "hessian-free": Settings(width=4, batch_size=32, epochs=2),
     "adam": Settings(width=4, batch_size=32, epochs=2, optimizer="adam"),
+    "multilevel": Settings(width=4, batch_size=32, epochs=2, optimizer="adam", depth=4, levels=2),
     "least-squares": Settings("least-squares", alpha=1),
 }
 
@@ -33,7 +33,7 @@ def gradients(wrap=lambda model: model, share=slice(None)):
 if __name__ == "__main__":
     folder, output = map(Path, sys.argv[1:])
     torch.set_default_dtype(torch.float64)  # Training amplifies float32's rounding within a few steps.
-    with join("cpu") as processes:
+    with Processes.join("cpu") as processes:
         results = {"gradients": gradients(DistributedDataParallel, processes.share)}
         for name, settings in RUNS.items():
             model, report = train(

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -10,10 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from hjtorch.mnist import Settings, load, load_model, train
-from hjtorch.mnist._checkpoint import Checkpoint, write_atomically
+from hjtorch.mnist import Settings, Split, load, load_model, train
+from hjtorch.mnist._checkpoint import Checkpoint
 from hjtorch.mnist._network import Learner
+from hjtorch.mnist._outputs import write_atomically
 from tests.mnist.samples import SMALL, write_data_set
+from tests.released.mnist import save as released
 
 
 @pytest.mark.parametrize(
@@ -22,8 +25,10 @@ from tests.mnist.samples import SMALL, write_data_set
         Settings(width=4, batch_size=16, epochs=2.5),
         Settings(width=4, batch_size=16, epochs=2.5, optimizer="adam"),
         Settings("least-squares", alpha=1, tolerance=1e-4),
+        Settings("antisymmetric", width=4, batch_size=16, epochs=4.5, depth=4, levels=3),
+        Settings(width=4, batch_size=16, epochs=4, depth=6, levels=2, tied=True),
     ],
-    ids=["hessian-free", "adam", "least-squares"],
+    ids=["hessian-free", "adam", "least-squares", "within a level", "between levels"],
 )
 def test_an_interrupted_run_resumes_to_the_same_weights(folder, tmp_path, monkeypatch, settings):
     data, path, save, saves = load(folder), tmp_path / "run.pt", Checkpoint.save, []
@@ -37,6 +42,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(folder, tmp_path, monkey
     monkeypatch.setattr(Checkpoint, "save", save_twice_and_stop)
     with pytest.raises(KeyboardInterrupt):
         train(data, settings, checkpoint=path)
+    assert load_model(path)(data.test.images / 255).shape == (31, 3)
     resumed = train(data, settings, checkpoint=path)
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
     losses = [[point["loss"] for point in run.report["history"]] for run in (resumed, unbroken)]
@@ -61,6 +67,52 @@ def test_another_run_does_not_overwrite_a_checkpoint(command, refusal, tmp_path)
     assert "--model verlet (now euler)" in refusal(*options, "--model", "euler")
     assert "other training data" in refusal(*options, "--data", write_data_set(tmp_path / "other", seed=1))
     assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("split", ["test", "validation"])
+def test_a_run_does_not_resume_with_other_examples_to_score(folder, tmp_path, split):
+    data, settings = load(folder).hold_out(16), Settings("least-squares")
+    train(data, settings, checkpoint=tmp_path / "run.pt")
+    images, labels = getattr(data, split)
+    with pytest.raises(ValueError, match=f"other {split} data"):
+        train(
+            data._replace(**{split: Split(images, labels.roll(1))}), settings, checkpoint=tmp_path / "run.pt"
+        )
+
+
+def test_a_flipped_bit_is_refused_or_changes_nothing(folder, tmp_path):
+    path = tmp_path / "run.pt"
+    weight = train(load(folder), Settings("least-squares"), checkpoint=path).model[1].weight
+    whole, refused = path.read_bytes(), 0
+    for at in range(0, len(whole), 23):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
+        try:
+            assert torch.equal(load_model(path)[1].weight, weight)
+        except ValueError as error:
+            refused += "run.pt" in str(error)
+    assert refused > len(whole) // 46
+
+
+@pytest.mark.parametrize("name", released.RUNS)
+def test_checkpoints_of_version_1_open_and_resume(name, tmp_path):
+    fixtures, data = Path(released.__file__).parent, released.data()
+    path, expected = (
+        shutil.copy(fixtures / f"{name}.pt", tmp_path),
+        torch.load(fixtures / "expected.pt")[name],
+    )
+    x, history = data.test.images / 255, torch.load(path)["progress"]["history"]
+    torch.testing.assert_close(load_model(path)(x), expected["saved"])
+    model, report = train(data, released.RUNS[name], checkpoint=path)
+    assert report["history"][: len(history)] == history and len(report["history"]) > len(history)
+    torch.testing.assert_close(model(x), expected["final"], atol=0.02, rtol=0)
+    assert report["test_accuracy"] == expected["test_accuracy"]
+
+
+def test_a_version_1_checkpoint_is_scored_on_the_present_test_set(tmp_path):
+    path, data = shutil.copy(Path(released.__file__).with_name("least-squares.pt"), tmp_path), released.data()
+    flipped = data._replace(test=Split(data.test.images, 1 - data.test.labels))
+    report = train(flipped, Settings("least-squares", alpha=1, tolerance=1), checkpoint=path).report
+    assert report["test_accuracy"] == report["history"][-1]["test_accuracy"] == 0
 
 
 def test_a_last_step_that_diverges_does_not_replace_the_checkpoint(folder, tmp_path, monkeypatch):
@@ -135,4 +187,6 @@ def test_a_kill_during_a_write_leaves_the_previous_checkpoint_whole(command, tmp
     writer.kill()
     writer.join()
     assert writer.exitcode == -signal.SIGKILL and path.read_bytes() == before
-    assert load_model(path)[1].weight.any()
+    assert load_model(path)[1].weight.any() and list(tmp_path.glob(".*.partial"))
+    command("--model", "least-squares", "--checkpoint", path)
+    assert not list(tmp_path.glob(".*.partial"))

@@ -9,8 +9,7 @@ from scipy.optimize import least_squares
 
 from hjtorch.mnist import Data, Processes, Settings, Split, _least_squares, load, load_model, train
 from hjtorch.mnist._batches import Batches
-from hjtorch.mnist._processes import join
-from tests.mnist.samples import SMALL
+from tests.mnist.samples import SMALL, write_data_set
 
 
 @pytest.mark.parametrize(
@@ -22,6 +21,7 @@ from tests.mnist.samples import SMALL
         "--model leapfrog --head max-plus",
         "--model hamiltonian --head log-sum-exp",
         "--depth 4 --save-memory",
+        "--depth 8 --levels 3",
         "--optimizer adam",
         "--curvature-every 0",
     ],
@@ -44,7 +44,7 @@ def test_defaults_train_on_fewer_examples_than_a_batch_and_draw_the_curves(comma
 
 def test_an_apple_gpu_is_not_the_default(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
-    with join(None) as processes:
+    with Processes.join(None) as processes:
         assert processes.device.type == "cpu"
 
 
@@ -79,6 +79,13 @@ def test_the_penalty_smooths_the_weights_in_depth(folder):
         for weight in (0, 0.1)
     )
     assert smooth.smoothness_penalty() < 0.5 * rough.smoothness_penalty()
+
+
+def test_each_level_gets_an_equal_share_of_the_steps_and_the_last_is_always_reached(folder):
+    model, report = train(load(folder), Settings(width=4, batch_size=16, epochs=1, depth=12, levels=3))
+    assert [point["depth"] for point in report["history"]] == [3, 3, 6, 6, 12, 12]
+    assert (model[1].net.depth, model[1].net.step) == (12, pytest.approx(1 / 12))
+    assert train(load(folder), Settings(width=4, epochs=1, depth=8, levels=4)).model[1].net.depth == 8
 
 
 def test_an_epoch_shows_each_example_once_and_distorts_it_slightly(folder):
@@ -116,11 +123,9 @@ def test_least_squares_reports_each_newton_step(command, tmp_path, device):
     assert "<svg" in (tmp_path / "curves.svg").read_text()
 
 
-def test_large_images_need_plain_cg():
+def test_images_too_large_for_the_preconditioner_train_without_it():
     split = Split(torch.randint(256, (2, 1, 130, 130), dtype=torch.uint8), torch.arange(2))
-    with pytest.raises(ValueError, match="--plain-cg"):
-        train(Data(split, split), Settings("least-squares"))
-    assert train(Data(split, split), Settings("least-squares", plain_cg=True)).report["test_accuracy"] == 1
+    assert train(Data(split, split), Settings("least-squares")).report["test_accuracy"] == 1
 
 
 @pytest.mark.filterwarnings("ignore:HessianFree")
@@ -135,6 +140,13 @@ def test_an_unreachable_tolerance_is_reported(command, capsys):
         ("--epochs 0", "--epochs must be"),
         ("--lr nan", "--lr must be"),
         ("--seed -1", "--seed must be"),
+        (f"--seed {2**64}", "--seed must be"),
+        ("--epochs 1e308", "--epochs must be"),
+        ("--width 1000000000", "--width must be"),
+        ("--depth 1000000000 --tied", "--depth must be"),
+        ("--width 90000 --depth 90000", "GB to train"),
+        ("--depth 6 --levels 3", "multiple of 4"),
+        ("--smoothness 1e300", "--smoothness must be"),
         ("--model hamiltonian --width 7", "width must be even"),
         ("--validation 96", "validation must be"),
         ("--device abacus", "--device must"),
@@ -153,3 +165,27 @@ def test_bad_options_are_refused(refusal, options, words, tmp_path, monkeypatch)
     (tmp_path / "taken").write_text(json.dumps({}))
     assert words in refusal(*options.split())
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+@pytest.mark.parametrize("flag, link", [("--report", "link.json"), ("--plot", "link.png")])
+def test_results_replace_only_their_own_kind_of_file(command, refusal, tmp_path, flag, link):
+    data, old = write_data_set(tmp_path / "data", suffix=".gz", zipped=True), tmp_path / "old.png"
+    options = ["--model", "least-squares", "--data", data]
+    command(*options, "--checkpoint", old)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for target in old, data / "t10k-labels-idx1-ubyte.gz", data / "t10k-labels-idx1-ubyte":
+        (tmp_path / link).symlink_to(target)
+        assert "Choose another name" in refusal(*options, flag, tmp_path / link)
+        (tmp_path / link).unlink()
+    assert "Choose another name" in refusal(*options, flag, old)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert "ordinary file" in refusal(
+        *options, flag, tmp_path / link, "--checkpoint", tmp_path / link / "a.pt"
+    )
+
+
+@pytest.mark.parametrize("suffix", [".png", ".pdf", ".svg", ".JPG"])
+def test_a_second_run_replaces_the_first_ones_results(command, tmp_path, suffix):
+    for seed in 0, 1:
+        report = command("--model", "least-squares", "--seed", seed, "--plot", tmp_path / f"curves{suffix}")
+    assert report["settings"]["seed"] == 1
