@@ -20,7 +20,7 @@ struct ByteNeurons {
   Buffer<> theta;              // [neuron, time]
   Buffer<> largest_scale;      // [group]
   Real length = 0, error = 0;  // The largest of any neuron.
-  bool tame = true;
+  bool safe = true;
 
   ByteNeurons(const Layer& layer, Team team, Grid grid, Size run)
       : steps(ceil_div(layer.dim, 4)),
@@ -32,7 +32,7 @@ struct ByteNeurons {
         largest_scale(padded / kByteGroup) {
     struct Extremes {
       Real length, error;
-      bool tame;
+      bool safe;
     };
     Buffer<Extremes> units(padded / kUnit);
     team.sized_for(padded * layer.dim).split(padded / kUnit, 1, [&](Range range) {
@@ -43,7 +43,7 @@ struct ByteNeurons {
         for (Size j = 0; j < kUnit; j += kPanel) {
           const Size i = unit * kUnit + j, first = least(i, layer.neurons);
           Rounded rounded[2];
-          found.tame &= round_panel(layer.p + first * layer.dim, least(kPanel, layer.neurons - first),
+          found.safe &= round_panel(layer.p + first * layer.dim, least(kPanel, layer.neurons - first),
                                     layer.dim, grid, run, scratch, panels + j * steps, rounded);
           for (int half = 0; half < 2; ++half) {
             store(scale + i + half * kLanes, rounded[half].scale);
@@ -56,7 +56,7 @@ struct ByteNeurons {
     });
     for (Size unit = 0; unit < padded / kUnit; ++unit) {
       length = std::fmax(length, units[unit].length), error = std::fmax(error, units[unit].error);
-      tame &= units[unit].tame;
+      safe &= units[unit].safe;
     }
     zero<Real>(theta, padded * layer.times);
     if (layer.times) std::memcpy(theta, layer.theta, layer.neurons * layer.times * sizeof(Real));
@@ -92,9 +92,9 @@ struct BytePanel {
   Ints slack[2];  // No integer product is further than this from the float32 one, in units of both scales.
   Vec band[2];    // From an upper bound down to a lower one, in units of the neuron's scale.
 
-  Vec floor[2];    // A score below this does not matter.
-  Vec top[2];      // The largest upper bound since `restart`,
-  Ints leader[2];  // and the tile that holds it.
+  Vec floor[2];      // A score below this does not matter.
+  Vec top[2];        // The largest upper bound since `restart`,
+  Ints top_tile[2];  // and the tile that holds it.
   Tile* tiles;
   Int* groups;  // The group of each tile.
   Size kept;
@@ -105,7 +105,7 @@ struct BytePanel {
     Rounded rounded[2];
     if (!round_panel(layer.x + points.first * layer.dim, points.count, layer.dim, Dot::kPoints, Dot::kRun,
                      scratch, words, rounded) ||
-        !tame(t, points.count * layer.times))
+        !is_safe(t, points.count * layer.times))
       return false;
     if (layer.times) transpose(times, kPanel, t, points.count, layer.times, kPanel, -1);
     const Ints offsets = Ints{} + Int(0x01010101u * Dot::kNeurons.offset);
@@ -132,23 +132,23 @@ struct BytePanel {
   // Bounds the scores of some groups, raises the floor, and keeps the tiles that reach it.
   template <class Dot>
   void sweep(const Layer& layer, const ByteNeurons& neurons, Range range) {
-    constexpr Size kBatch = 8;
-    Ints products[kBatch][kByteGroup][2];
-    for (Size group = range.first, end = group + range.count; group < end; group += kBatch) {
-      const Range batch{group, least(kBatch, end - group)};
-      multiply<Dot>(products, neurons.words + group * neurons.steps * kByteGroup, neurons.steps, batch.count);
+    constexpr Size kGroupsAtOnce = 8;
+    Ints products[kGroupsAtOnce][kByteGroup][2];
+    for (Size group = range.first, end = group + range.count; group < end; group += kGroupsAtOnce) {
+      const Range some{group, least(kGroupsAtOnce, end - group)};
+      multiply<Dot>(products, neurons.words + group * neurons.steps * kByteGroup, neurons.steps, some.count);
       if (layer.times == 0) {
-        keep<0>(layer, neurons, batch, products);
+        keep<0>(layer, neurons, some, products);
       } else if (layer.times == 1) {
-        keep<1>(layer, neurons, batch, products);
+        keep<1>(layer, neurons, some, products);
       } else {
-        keep<-1>(layer, neurons, batch, products);
+        keep<-1>(layer, neurons, some, products);
       }
     }
   }
 
-  // The floor allows for every neuron lying just under it. Where what really lies under a higher one adds up
-  // to no more than that, the higher one will do.
+  // The floor is low enough even if every neuron scores just under it. This raises it for each point whose
+  // bounds under the higher floor add up to no more than that worst case.
   void tighten(const Layer& layer, Size neurons, Vec (&floors)[2]) const {
     constexpr Real kTerms = 48, kUnit = 1 << kMantissa;
     const Vec rate = splat(layer.rate), lift = splat(layer.eps * std::log(neurons / kTerms));
@@ -192,7 +192,7 @@ struct BytePanel {
           points += kPanel, neurons += kByteGroup;
         } while (points != end);
         start += 2;
-        asm("" ::: "memory");  // Nothing that follows is worth a register during the loop.
+        asm("" ::: "memory");  // Keeps later values out of the registers during the loop.
         HJ_UNROLL for (int i = 0; i < kByteGroup; ++i)
             HJ_UNROLL for (int half = 0; half < 2; ++half)(*out)[i][half] =
                 Dot::widen(sums[i][half]) + before(i, half);
@@ -205,15 +205,15 @@ struct BytePanel {
 
   // Times is the layer's number of times, or -1 for any.
   template <int Times>
-  void keep(const Layer& layer, const ByteNeurons& neurons, Range batch, const Products* products) {
+  void keep(const Layer& layer, const ByteNeurons& neurons, Range some, const Products* products) {
     const Size time_count = Times < 0 ? layer.times : Times;
-    const Real *scales = neurons.scale + batch.first * kByteGroup,
-               *biases = neurons.bias + batch.first * kByteGroup;
-    const Real *theta = neurons.theta + batch.first * kByteGroup * time_count, *t = times;
+    const Real *scales = neurons.scale + some.first * kByteGroup,
+               *biases = neurons.bias + some.first * kByteGroup;
+    const Real *theta = neurons.theta + some.first * kByteGroup * time_count, *t = times;
     const Vec unit[2] = {scale[0], scale[1]}, cut = splat(layer.cut);
     Vec low[2] = {floor[0], floor[1]}, high[2] = {top[0], top[1]};
     Size count = kept;
-    for (Size group = batch.first; group < batch.first + batch.count; ++group, ++products) {
+    for (Size group = some.first; group < some.first + some.count; ++group, ++products) {
       Tile& tile = tiles[count];
       Vec best[2];
       HJ_UNROLL for (int i = 0; i < kByteGroup; ++i, theta += time_count) {
@@ -234,7 +234,7 @@ struct BytePanel {
         const Vec margin = mul_add(band[half], splat(neurons.largest_scale[group]), cut);
         hits |= at_least(upper, low[half]);
         low[half] = max(upper - mul_add(abs(upper), splat(4 * Limits::epsilon()), margin), low[half]);
-        leader[half] = upper > high[half] ? Ints{} + Int(count) : leader[half];
+        top_tile[half] = upper > high[half] ? Ints{} + Int(count) : top_tile[half];
         high[half] = max(upper, high[half]);
       }
       groups[count] = group;

@@ -42,7 +42,7 @@ struct FusedDot {
 // wrap on the way, but by Cauchy-Schwarz a run's true sum is within 192 * 170 < 2^15, so it comes out exact.
 // Rounding 64 coordinates adds at most 4 to either norm.
 struct WrappingDot {
-  typedef std::uint16_t Halves __attribute__((vector_size(HJ_BYTES)));
+  typedef std::uint16_t Shorts __attribute__((vector_size(HJ_BYTES)));
   static constexpr Size kRun = 32;
   static constexpr double kCycles = HJ_BYTES == 64 ? 1 : 0.6;
   static constexpr Grid kPoints{127, 0, 188}, kNeurons{63, 64, 166};
@@ -54,7 +54,7 @@ struct WrappingDot {
     return sum;
   }
 
-  static HJ_INLINE Ints negate(Ints sum) { return (Ints)(-(Halves)sum); }
+  static HJ_INLINE Ints negate(Ints sum) { return (Ints)(-(Shorts)sum); }
 
   static HJ_INLINE Ints widen(Ints sum) {
 #if HJ_BYTES == 64
@@ -86,7 +86,7 @@ HJ_INLINE Vec sqrt(Vec a) {
 // One row a lane: row = scale * (q + r), with q integer, |q| = length and |r| = error.
 struct Rounded {
   Vec scale, length, error;
-  bool tame;
+  bool safe;
 };
 
 // Rounds a vector of rows, given as 4 * steps coordinates a panel apart, and writes words a panel apart.
@@ -106,7 +106,8 @@ inline Rounded round_rows(const Real* rows, Size steps, Grid grid, Size run, Int
     longest = max(longest, max(low, high));
     total += low + high;
   }
-  const Vec scale = max(max(largest / Real(grid.largest), sqrt(longest) / grid.longest), splat(1 / kTame));
+  const Vec scale =
+      max(max(largest / Real(grid.largest), sqrt(longest) / grid.longest), splat(1 / kSafeSize));
   const Vec inverse = 1 / scale, rounder = splat(kRounder + grid.offset);
 
   typedef std::uint32_t Words __attribute__((vector_size(HJ_BYTES)));
@@ -123,7 +124,7 @@ inline Rounded round_rows(const Real* rows, Size steps, Grid grid, Size run, Int
     store(words + step * kPanel, word);
   }
   return {scale, sqrt(lengths[0] + lengths[1]), sqrt(errors[0] + errors[1]),
-          at_least(splat(kTame * kTame), total) == kAllLanes};
+          at_least(splat(kSafeSize * kSafeSize), total) == kAllLanes};
 }
 
 // Rounds up to a panel of contiguous rows. `scratch` holds 4 * steps rows of a panel.
@@ -134,7 +135,7 @@ inline bool round_panel(const Real* rows, Size count, Size dim, Grid grid, Size 
   zero(scratch + dim * kPanel, (4 * steps - dim) * kPanel);
   for (int half = 0; half < 2; ++half)
     rounded[half] = round_rows(scratch + half * kLanes, steps, grid, run, words + half * kLanes);
-  return rounded[0].tame && rounded[1].tame;
+  return rounded[0].safe && rounded[1].safe;
 }
 
 }  // namespace

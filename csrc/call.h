@@ -1,4 +1,4 @@
-// What the Python module hands to a build of the kernels. The shapes are those of hjtorch/_ops/backend.py.
+// What the Python module hands to a build of the kernels. hjtorch/_ops/inputs.py explains the sizes.
 #pragma once
 
 #include <cstdint>
@@ -17,23 +17,23 @@ using Size = std::int64_t;
 // torch_parallel_for, from torch's stable C interface.
 using ParallelFor = std::int32_t (*)(Size begin, Size end, Size grain, void (*)(Size, Size, void*), void*);
 
-// Contiguous within a cloud. Clouds that share the data have a stride of 0.
+// Contiguous within a batch. Batches that share the data have a stride of 0.
 struct Input {
   const void* data;
-  Size cloud_stride;
+  Size batch_stride;
 };
 
 // The methods that a call may use, and those that it reports having used.
 enum Method : unsigned { kTiles = 1, kRows = 2, kWide = 4, kPrune = 8, kScreen = 16, kColumns = 32 };
 
 struct Call {
-  Size clouds, points, heads, neurons, dim, times;
+  Size batches, points, heads, neurons, dim, times;
   Input x, t, p, theta, gamma;
-  double time;  // The one time of all points, where there is a theta and no t.
+  double time;  // The time of every point, if there is a theta and no t.
 
   bool smooth;            // Log-sum-exp, not max-plus.
-  double eps;             // Unless there is an array,
-  const void* eps_array;  // with one entry a cloud.
+  double eps;             // Used if eps_array is null.
+  const void* eps_array;  // One eps for each batch.
 
   void *value, *state;
   Size* index;

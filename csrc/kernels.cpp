@@ -6,39 +6,39 @@ namespace hj {
 namespace {
 
 template <class T = Real>
-T* in_cloud(const void* data, Size offset) {
+T* at_offset(const void* data, Size offset) {
   return data ? static_cast<T*>(const_cast<void*>(data)) + offset : nullptr;
 }
 
-Layer cloud_of(const Call& call, Size c, std::atomic<unsigned>& used) {
-  const auto input = [c](Input in) { return in_cloud(in.data, c * in.cloud_stride); };
+Layer batch_of(const Call& call, Size c, std::atomic<unsigned>& used) {
+  const auto input = [c](Input in) { return at_offset(in.data, c * in.batch_stride); };
   const Size points = c * call.points, results = points * call.heads, neurons = c * call.heads * call.neurons;
   Layer layer{call.points,   call.heads,    call.neurons,  call.dim,          call.times,
               input(call.x), input(call.t), input(call.p), input(call.theta), input(call.gamma)};
   layer.smooth = call.smooth;
   if (call.smooth) {
-    const double eps = call.eps_array ? *in_cloud(call.eps_array, c) : call.eps;
+    const double eps = call.eps_array ? *at_offset(call.eps_array, c) : call.eps;
     layer.eps = eps > 0 ? eps : Limits::quiet_NaN();
     layer.rate = std::fmin(1 / (eps * kLn2), Limits::max());
-    // All that lies below the cut adds less than four units of rounding to a sum that is at least 1.
+    // Together, the terms below the cut add less than four rounding errors to a sum that is at least 1.
     layer.cut = eps * std::log(call.neurons / (4.0 * Limits::epsilon()));
   }
   layer.stride = call.heads;
-  layer.value = in_cloud(call.value, results);
-  layer.state = in_cloud(call.state, 2 * results);
-  layer.index = in_cloud<Size>(call.index, results);
-  layer.grad = in_cloud(call.grad, results);
-  layer.grad_x = in_cloud(call.grad_x, points * call.dim);
-  layer.grad_t = in_cloud(call.grad_t, points * call.times);
-  layer.grad_p = in_cloud(call.grad_p, neurons * call.dim);
-  layer.grad_theta = in_cloud(call.grad_theta, neurons * call.times);
-  layer.grad_gamma = in_cloud(call.grad_gamma, neurons);
+  layer.value = at_offset(call.value, results);
+  layer.state = at_offset(call.state, 2 * results);
+  layer.index = at_offset<Size>(call.index, results);
+  layer.grad = at_offset(call.grad, results);
+  layer.grad_x = at_offset(call.grad_x, points * call.dim);
+  layer.grad_t = at_offset(call.grad_t, points * call.times);
+  layer.grad_p = at_offset(call.grad_p, neurons * call.dim);
+  layer.grad_theta = at_offset(call.grad_theta, neurons * call.times);
+  layer.grad_gamma = at_offset(call.grad_gamma, neurons);
   layer.call = &call;
   layer.used = &used;
   return layer;
 }
 
-void forward_cloud(Layer layer, Team team) {
+void forward_batch(Layer layer, Team team) {
   if (layer.eps != layer.eps) {
     fill(team, layer.value, layer.points * layer.heads, layer.eps);
     fill(team, layer.state, 2 * layer.points * layer.heads, layer.eps);
@@ -53,7 +53,7 @@ void forward_cloud(Layer layer, Team team) {
                               load_first(layer.gamma + i, lanes)));
   }
   if (one_time) layer.gamma = folded, layer.theta = nullptr;
-  solve(layer, team);
+  run_pass(layer, team);
 }
 
 // The sum of grad * ln(sum of terms), over the points that have any term.
@@ -69,7 +69,7 @@ double mean_log_sum(const Layer& layer) {
   return total;
 }
 
-void backward_cloud(Layer layer, Team team, Real* grad_eps) {
+void backward_batch(Layer layer, Team team, Real* grad_eps) {
   const bool valid = layer.eps == layer.eps;
   const Real start = valid ? 0 : layer.eps;
 
@@ -80,7 +80,7 @@ void backward_cloud(Layer layer, Team team, Real* grad_eps) {
   double mean_exponent = start;
   layer.mean_exponent = &mean_exponent;
   if (valid) {
-    solve(layer, team);
+    run_pass(layer, team);
   } else {
     fill(team, layer.grad_x, layer.points * layer.dim, start);
     fill(team, layer.grad_p, layer.all_neurons() * layer.dim, start);
@@ -94,21 +94,21 @@ void backward_cloud(Layer layer, Team team, Real* grad_eps) {
 unsigned HJ_ENTRY(const Call& call) {
   std::atomic<unsigned> used{0};
   const Team team{call.parallel_for, call.threads};
-  const auto run = [&](Range clouds, Team crew) {
-    for (Size c = clouds.first; c < clouds.first + clouds.count; ++c) {
-      const Layer layer = cloud_of(call, c, used);
-      call.grad ? backward_cloud(layer, crew, in_cloud(call.grad_eps, c)) : forward_cloud(layer, crew);
+  const auto run = [&](Range batches, Team inner) {
+    for (Size c = batches.first; c < batches.first + batches.count; ++c) {
+      const Layer layer = batch_of(call, c, used);
+      call.grad ? backward_batch(layer, inner, at_offset(call.grad_eps, c)) : forward_batch(layer, inner);
     }
   };
-  // Threads take whole clouds if those come out even, or are too small to share.
-  const double cycles = 300 + brute_cycles(cloud_of(call, 0, used));
-  const bool even = call.clouds >= 4 * team.size || call.clouds % team.size == 0;
-  if (call.clouds > 1 && (even || team.sized_for(cycles).size < least(call.clouds, team.size))) {
-    team.sized_for(cycles * call.clouds).split(call.clouds, 1, [&](Range clouds) {
-      run(clouds, team.alone());
+  // Each thread takes whole batches if they divide evenly, or if one is too small to share among threads.
+  const double cycles = 300 + brute_cycles(batch_of(call, 0, used));
+  const bool even = call.batches >= 4 * team.size || call.batches % team.size == 0;
+  if (call.batches > 1 && (even || team.sized_for(cycles).size < least(call.batches, team.size))) {
+    team.sized_for(cycles * call.batches).split(call.batches, 1, [&](Range batches) {
+      run(batches, team.alone());
     });
   } else {
-    run({0, call.clouds}, team);
+    run({0, call.batches}, team);
   }
   return used;
 }

@@ -1,4 +1,4 @@
-// A view of one cloud's inputs, results and gradients, or of some of its points, heads or neurons.
+// A view of one batch's inputs, results and gradients, or of some of its points, heads or neurons.
 #pragma once
 
 #include "elementary.h"
@@ -10,8 +10,8 @@ namespace {
 // The two orders in which a score is summed. At small eps a backward pass must repeat the forward's to the
 // last bit, so the state records it, as the sign of the sum.
 enum Order {
-  kChained,  // One coordinate after another: tiles, columns, pruning.
-  kFolded,   // A vector of coordinates at a time, then across lanes: rows, wide, screening.
+  kSequential,  // One coordinate after another: tiles, columns, pruning.
+  kByVectors,   // A vector of coordinates at a time, then across lanes: rows, wide, screening.
 };
 
 template <class T>
@@ -33,7 +33,7 @@ struct Layer {
   Real rate;  // 1 / (eps ln 2)
   Real cut;   // A score this far below the largest is negligible.
 
-  // Point b and head h are at b * stride + h. Those not wanted are null, as are gradients.
+  // Point b and head h are at b * stride + h. A result or gradient that is not wanted is null.
   Size stride;
   Real *value, *state;
   Size* index;
@@ -71,7 +71,7 @@ struct Layer {
     return part;
   }
 
-  // Of a layer with one head.
+  // Only for a layer with one head.
   Layer some_neurons(Range r) const {
     Layer part = *this;
     part.neurons = r.count;
@@ -86,10 +86,10 @@ struct Layer {
 
   HJ_INLINE void save_state(Size at, Real top, Real sum, Order order) const {
     state[2 * at] = top;
-    state[2 * at + 1] = std::copysign(sum, order == kChained ? Real(1) : Real(-1));
+    state[2 * at + 1] = std::copysign(sum, order == kSequential ? Real(1) : Real(-1));
   }
 
-  HJ_INLINE Order order(Size at) const { return std::signbit(state[2 * at + 1]) ? kFolded : kChained; }
+  HJ_INLINE Order order(Size at) const { return std::signbit(state[2 * at + 1]) ? kByVectors : kSequential; }
 
   bool any_in(Order wanted) const {
     for (Size b = 0; b < points; ++b)
@@ -98,7 +98,8 @@ struct Layer {
     return false;
   }
 
-  // All weights are zero if every neuron is ignored, or if the point is left to a method of the other order.
+  // All weights are zero if every neuron is ignored, or if the forward pass summed this point's scores in the
+  // other order, so that another method handles it.
   HJ_INLINE Softmax softmax(Size at, Order wanted) const {
     const Real shift = state[2 * at];
     if (order(at) != wanted || shift == -kInfinity) return {kInfinity, 0};

@@ -56,7 +56,7 @@ void advise_huge_pages(const Call& call, Size item_size) {
 #if defined(MADV_HUGEPAGE)
   constexpr std::uintptr_t kPage = 2 << 20;
   const auto advise = [&](void* data, Size bytes) {
-    if (!data || (bytes *= call.clouds) < Size(2 * kPage)) return;
+    if (!data || (bytes *= call.batches) < Size(2 * kPage)) return;
     const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data),
                          first = (start + kPage - 1) / kPage * kPage;
     madvise(reinterpret_cast<void*>(first), (start + bytes) / kPage * kPage - first, MADV_HUGEPAGE);
@@ -90,7 +90,7 @@ PyObject* run(PyObject*, PyObject* const* values, Py_ssize_t count) {
   const Size set = in.size();
   call.allowed = in.size();
   const Size item_size = in.size();
-  for (Size* size : {&call.clouds, &call.points, &call.heads, &call.neurons, &call.dim, &call.times})
+  for (Size* size : {&call.batches, &call.points, &call.heads, &call.neurons, &call.dim, &call.times})
     *size = in.size();
   for (Input* input : {&call.x, &call.t, &call.p, &call.theta, &call.gamma}) *input = in.input();
   call.time = in.number();

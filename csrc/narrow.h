@@ -1,5 +1,5 @@
-// Max-plus in up to three coordinates, where storing a score costs as much as computing it: the tiles'
-// arithmetic, reduced in registers.
+// Max-plus in up to three coordinates. Storing a score would cost as much as computing it, so the scores are
+// summed as in tiles.h but reduced in registers.
 #pragma once
 
 #include "tiles.h"
@@ -11,7 +11,7 @@ inline bool is_narrow(const Layer& layer) { return !layer.smooth && layer.heads 
 
 template <int Width, bool Indexed>
 void reduce_narrow(const Layer& layer, const Points& points, const Neurons& neurons) {
-  // The times come first in the chain.
+  // The times are added first, as in score_panel.
   const Real *rows[Width], *columns[Width], *gamma = neurons.gamma;
   Size strides[Width];
   HJ_UNROLL for (int k = 0; k < Width; ++k) {

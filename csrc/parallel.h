@@ -53,7 +53,8 @@ class Scratch {
   void* heap_ = nullptr;
 };
 
-// Uninitialised and aligned, with room to overrun by two vectors. It lives in a scope, on one thread.
+// Uninitialised and aligned, with room to overrun by two vectors. Buffers must be freed in reverse order, by
+// the thread that made them.
 template <class T = Real>
 struct Buffer : Scratch {
   explicit Buffer(Size count) : Scratch(count * sizeof(T) + 2 * HJ_BYTES) {}
@@ -76,11 +77,12 @@ inline Range share(Size total, Size part, Size parts, Size unit = 1) {
   return {first, least(units * (part + 1) / parts * unit, total) - first};
 }
 
+// The threads that may work on something.
 struct Team {
   ParallelFor parallel_for;
   Size size;
 
-  // As many of the threads as a job of so many cycles is worth waking.
+  // Fewer threads for a job of few cycles, since waking a thread takes time too.
   Team sized_for(double cycles) const {
     constexpr double kCyclesPerThread = 15000;
     return {parallel_for, cycles >= size * kCyclesPerThread ? size : most(1, cycles / kCyclesPerThread)};
@@ -88,7 +90,7 @@ struct Team {
 
   Team alone() const { return {parallel_for, 1}; }
 
-  // Threads take the jobs as they come free, so a job's result must not depend on who runs it, or when.
+  // A free thread takes the next job, so a job's result must not depend on which thread runs it, or when.
   template <class Job>
   void run(Size jobs, const Job& job) const {
     run(jobs, &job, [](const void* context, Size j) { (*static_cast<const Job*>(context))(j); });

@@ -1,4 +1,4 @@
-// The choice of method for one cloud, from rough costs in cycles.
+// The choice of method for one batch, from rough costs in cycles.
 #pragma once
 
 #include "prune.h"
@@ -17,7 +17,7 @@ inline double tiles_cycles(const Layer& layer) {
          (layer.all_neurons() * neuron + layer.heads * head + 0.6 * width * kPanel);
 }
 
-// Reducing across lanes, for each point and head.
+// The cost of reducing across the lanes of a vector, once for each point and head.
 inline double crossing_cycles(const Layer& layer) {
   return double(layer.points) * layer.heads * (layer.smooth ? 95 : 35);
 }
@@ -34,14 +34,14 @@ inline double columns_cycles(const Layer& layer) {
          crossing_cycles(layer);
 }
 
-struct Choice {
+struct MethodCost {
   Method method;
   double cycles;
 };
 
-// The quickest brute force of those `among`, or else rows, which take any shape.
-inline Choice choose(const Layer& layer, unsigned among) {
-  Choice best{kRows, among & kRows ? rows_cycles(layer) : kInfinity};
+// The cheapest brute-force method in the set `among`. If none applies it is rows, which take any shape.
+inline MethodCost cheapest_method(const Layer& layer, unsigned among) {
+  MethodCost best{kRows, among & kRows ? rows_cycles(layer) : kInfinity};
   if (among & kTiles && layer.width() <= kTileMaxWidth && tiles_cycles(layer) < best.cycles)
     best = {kTiles, tiles_cycles(layer)};
   if (among & kColumns && layer.width() <= kColumnsMaxWidth && columns_cycles(layer) < best.cycles)
@@ -51,34 +51,35 @@ inline Choice choose(const Layer& layer, unsigned among) {
 
 inline double brute_cycles(const Layer& layer) {
   const double reading = 0.2 * layer.width() * (layer.points + layer.all_neurons());
-  return reading + choose(layer, kTiles | kRows | kColumns).cycles;
+  return reading + cheapest_method(layer, kTiles | kRows | kColumns).cycles;
 }
 
 inline void brute_forward(const Layer& layer, Team team) {
-  const Method method = choose(layer, layer.call->allowed).method;
-  const Order order = method == kRows ? kFolded : kChained;
+  const Method method = cheapest_method(layer, layer.call->allowed).method;
+  const Order order = method == kRows ? kByVectors : kSequential;
   split_forward(layer, team, order, method == kTiles ? kPanel : 3, [&](const Layer& part) {
     if (method != kTiles) return by_rows(part, order);
     is_narrow(part) ? narrow_forward(part) : tiles_forward(part);
   });
 }
 
-inline void chained_backward(const Layer& layer) {
-  const bool columns = choose(layer, layer.call->allowed & ~kRows).method == kColumns;
-  columns ? by_rows(layer, kChained) : tiles_backward(layer);
+inline void sequential_backward(const Layer& layer) {
+  const bool columns = cheapest_method(layer, layer.call->allowed & ~kRows).method == kColumns;
+  columns ? by_rows(layer, kSequential) : tiles_backward(layer);
 }
 
 inline void brute_backward(const Layer& layer, Team team) {
-  split_backward(layer, team, [](const Layer& part) { chained_backward(part), by_rows(part, kFolded); });
+  split_backward(layer, team,
+                 [](const Layer& part) { sequential_backward(part), by_rows(part, kByVectors); });
 }
 
-// try_pruning and try_screening take one head, forwards or backwards. Where they would not pay, they do
-// nothing and return false.
+// try_pruning and try_screening take one head, forwards or backwards. If they expect to be slower than brute
+// force, they do nothing and return false.
 
 inline bool try_pruning(const Layer& layer, Team team) {
-  if (!Pruner::applies(layer, team) || (layer.grad && layer.any_in(kFolded))) return false;
+  if (!Pruner::applies(layer, team) || (layer.grad && layer.any_in(kByVectors))) return false;
   const Pruner pruner(layer);
-  if (!pruner.pays(layer, team)) return false;
+  if (!pruner.is_faster(layer, team)) return false;
   const Size ranges = Pruner::ranges(layer, team);
   if (layer.grad) {
     backward_by_points(layer, team, [&](const Layer& part) { pruner.backward(part); });
@@ -92,25 +93,25 @@ inline bool try_pruning(const Layer& layer, Team team) {
 
 inline bool screen_applies(const Layer& layer, Team team) {
   return layer.allows(kScreen) && layer.dim >= 8 && layer.dim <= kStretch && layer.neurons >= 64 &&
-         layer.neurons < 1 << 30 && layer.cut < kTame && layer.points >= kPanel * team.size &&
+         layer.neurons < 1 << 30 && layer.cut < kSafeSize && layer.points >= kPanel * team.size &&
          with_dot(*layer.call, [&](auto dot) {
            const ScreenCosts costs(layer, dot, brute_cycles(layer));
            return costs.bounds + 2 * costs.pair < 0.8 * costs.brute;
          });
 }
 
-// After a block that the screen gives up on, it sits out four times as many as the last time.
+// Where screening fails on a block, brute force takes over: for four times as many blocks at each failure.
 template <class Dot>
 void screen_forward(const Layer& layer, const ByteNeurons& neurons, double affordable) {
   Screen<Dot> screen(layer, neurons, affordable);
   const Size block = round_up(ceil_div(layer.points, ceil_div(layer.points, screen.kBlock)), kPanel);
-  for (Size b = 0, penalty = 1; b < layer.points;) {
+  for (Size b = 0, blocks_to_skip = 1; b < layer.points;) {
     Range range{b, least(block, layer.points - b)};
     if (screen.forward(layer.some_points(range))) {
-      penalty = most(1, penalty / 2);
+      blocks_to_skip = most(1, blocks_to_skip / 2);
     } else {
-      range.count = least(penalty * block, layer.points - b);
-      penalty *= 4;
+      range.count = least(blocks_to_skip * block, layer.points - b);
+      blocks_to_skip *= 4;
       brute_forward(layer.some_points(range), {nullptr, 1});
     }
     b += range.count;
@@ -122,19 +123,19 @@ void screen_backward(const Layer& layer, const ByteNeurons& neurons, double affo
   Screen<Dot> screen(layer, neurons, affordable);
   for (Size b = 0; b < layer.points; b += screen.kBlock)
     screen.backward(layer.some_points({b, least(screen.kBlock, layer.points - b)}));
-  chained_backward(layer);
+  sequential_backward(layer);
 }
 
 inline bool try_screening(const Layer& layer, Team team) {
-  if (!screen_applies(layer, team) || (layer.grad && !layer.any_in(kFolded))) return false;
+  if (!screen_applies(layer, team) || (layer.grad && !layer.any_in(kByVectors))) return false;
   return with_dot(*layer.call, [&](auto dot) {
     using Dot = decltype(dot);
     const ScreenCosts costs(layer, dot, brute_cycles(layer));
     const double affordable = costs.affordable();
-    if (expected_survivors(layer, team, costs.relative_error) > affordable || !tame_biases(layer))
+    if (expected_survivors(layer, team, costs.relative_error) > affordable || !biases_are_safe(layer))
       return false;
     const ByteNeurons neurons(layer, team, Dot::kNeurons, Dot::kRun);
-    if (!neurons.tame) return false;
+    if (!neurons.safe) return false;
     if (layer.grad) {
       backward_by_points(layer, team,
                          [&](const Layer& part) { screen_backward<Dot>(part, neurons, affordable); });
@@ -157,26 +158,26 @@ inline bool try_screening(const Layer&, Team) { return false; }
 
 // A forward pass, or a backward pass if the layer has a `grad`. The gradients of t, theta and gamma start at
 // zero.
-inline void solve(const Layer& layer, Team team) {
+inline void run_pass(const Layer& layer, Team team) {
   if (layer.grad && !layer.smooth) return winners_backward(layer, team);
   const auto brute = layer.grad ? brute_backward : brute_forward;
   team = team.sized_for(brute_cycles(layer) * (layer.grad ? 3 : 1));
   if (is_wide(layer, team) &&
-      (layer.grad ? !layer.any_in(kChained) : choose(layer, layer.call->allowed).method == kRows))
+      (layer.grad ? !layer.any_in(kSequential) : cheapest_method(layer, layer.call->allowed).method == kRows))
     return layer.grad ? Wide(layer, team).backward() : Wide(layer, team).forward();
   fill(team, layer.grad_x, layer.points * layer.dim, 0);
   fill(team, layer.grad_p, layer.all_neurons() * layer.dim, 0);
 
-  // Heads that are enough to go round go to a thread each, unless they would all add to the points'
-  // gradients.
-  const bool apart = !layer.grad && (layer.heads >= 4 * team.size || layer.heads % team.size == 0);
-  const Team crew = apart ? team.alone() : team;
+  // Each thread takes whole heads if they divide evenly. Not in a backward pass, where all heads add to the
+  // same gradients of x and t.
+  const bool by_heads = !layer.grad && (layer.heads >= 4 * team.size || layer.heads % team.size == 0);
+  const Team inner = by_heads ? team.alone() : team;
   const Layer first = layer.some_heads({0, 1});
-  if (layer.points < kPanel || (!Pruner::applies(first, crew) && !screen_applies(first, crew)))
+  if (layer.points < kPanel || (!Pruner::applies(first, inner) && !screen_applies(first, inner)))
     return brute(layer, team);
-  (apart ? team : team.alone()).run(layer.heads, [&](Size h) {
+  (by_heads ? team : team.alone()).run(layer.heads, [&](Size h) {
     const Layer head = layer.some_heads({h, 1});
-    if (!try_pruning(head, crew) && !try_screening(head, crew)) brute(head, crew);
+    if (!try_pruning(head, inner) && !try_screening(head, inner)) brute(head, inner);
   });
 }
 

@@ -65,7 +65,7 @@ inline void add_panel_product(Real* out, Size out_stride, Size rows, Size column
   });
 }
 
-// Walking down a column of panels is a pattern that the processor does not foresee.
+// The hardware prefetcher does not predict the large stride from one panel to the next.
 HJ_INLINE void prefetch_panel(const Real* at) {
   HJ_UNROLL for (int offset = 0; offset < 2 * HJ_BYTES; offset += 64)
       __builtin_prefetch(at + offset / sizeof(Real), 0, 2);

@@ -1,8 +1,8 @@
 // Pruning by region, for few coordinates. docs/cpu.md derives the bound.
 //
-// The points are halved again and again. Each part drops the neurons that cannot come near its centre's
-// winner anywhere in its box, and a part that is not worth halving goes to the tiles with the neurons that it
-// has left.
+// The points are split in two repeatedly. Each part drops the neurons that, everywhere in its bounding box,
+// score well below the winner at the box's centre. A part that is too small to split again is scored by
+// tiles, against the neurons that remain.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,7 @@ namespace {
 
 constexpr Size kPruneMaxWidth = 8;
 
-// Rows of coordinates, and a last row of numbers.
+// Points or neurons as columns: a row for each coordinate, and a last row of their indices.
 struct Table {
   Real* data;
   Size rows, stride, count;
@@ -77,8 +77,8 @@ inline void filter_neurons(const Table& neurons, const Box& box, Real cut, Table
     magnitude += extent * std::fabs(slope[k]);
   }
   const Real margin = cut + rounding * magnitude + 16 * Limits::min();
-  // Nothing compares with NaN, so all are kept where the best is too low to reason about.
-  const Vec floor = splat(top > -kTame * kTame ? top - margin : Limits::quiet_NaN());
+  // If the best score is so low that the bound could overflow, a floor of NaN keeps every neuron.
+  const Vec floor = splat(top > -kSafeSize * kSafeSize ? top - margin : Limits::quiet_NaN());
 
   Size size = 0;
   for (Size i = 0; i < count; i += kLanes) {
@@ -92,8 +92,8 @@ inline void filter_neurons(const Table& neurons, const Box& box, Real cut, Table
   kept.count = size;
 }
 
-// Moves the points that `choose` gives bits for to the front, and counts them. It spoils a vector past the
-// end.
+// Moves the points that `choose` gives bits for to the front, and counts them. It overwrites up to a vector
+// past the end.
 template <class Choose>
 Size partition_points(const Table& points, Real* spare, std::uint16_t* choices, Choose choose) {
   const Size vectors = ceil_div(points.count, kLanes);
@@ -140,7 +140,7 @@ struct PruneCosts {
 // For a layer with one head.
 class Pruner {
  public:
-  // Whether the shapes leave enough to gain to be worth a look at the data.
+  // Whether pruning could gain enough at these sizes to justify sampling the data.
   static bool applies(const Layer& layer, Team team) {
     return layer.allows(kPrune) && layer.width() <= kPruneMaxWidth && layer.neurons < 1 << 30 &&
            layer.points >= 384 * team.size && layer.points * layer.neurons >= 200'000 &&
@@ -167,9 +167,9 @@ class Pruner {
   }
 
   // Estimates the cost from a few boxes of the size that the halving would reach.
-  bool pays(const Layer& layer, Team team) const {
+  bool is_faster(const Layer& layer, Team team) const {
     constexpr Size kSample = 16, kBoxes = 4, kLeaf = 128;
-    if (!tame(layer.p, layer.neurons * layer.dim) || !tame_biases(layer)) return false;
+    if (!is_safe(layer.p, layer.neurons * layer.dim) || !biases_are_safe(layer)) return false;
     const double levels = std::log2(double(layer.points) / ranges(layer, team) / kLeaf);
     Box boxes[kBoxes];
     for (Size k = 0; k < width_; ++k) {
@@ -177,7 +177,7 @@ class Pruner {
       for (Size j = 0; j < kSample; ++j) {
         const Size b = sample_position(j, kSample, layer.points);
         const Real v = k < layer.dim ? layer.x[b * layer.dim + k] : -layer.t[b * layer.times + k - layer.dim];
-        sample[j] = std::fabs(v) < kTame ? v : 0;
+        sample[j] = std::fabs(v) < kSafeSize ? v : 0;
       }
       for (Size j = 0; j < kBoxes; ++j) boxes[j].centre[k] = sample[j * kSample / kBoxes];
       std::sort(sample, sample + kSample);
@@ -189,8 +189,8 @@ class Pruner {
     Table kept{storage, all_.rows, all_.stride, 0};
     double left = 0;
     for (const Box& box : boxes) filter_neurons(all_, box, cut_, kept), left += double(kept.count) / kBoxes;
-    const double boxing = (2 * PruneCosts::kBox + 4 * left * costs_.filter) / kLeaf;
-    return PruneCosts::kPoint + levels * costs_.halve + boxing + left * costs_.score <
+    const double box_cycles = (2 * PruneCosts::kBox + 4 * left * costs_.filter) / kLeaf;
+    return PruneCosts::kPoint + levels * costs_.halve + box_cycles + left * costs_.score <
            0.8 * all_.count * costs_.score;
   }
 
@@ -231,7 +231,8 @@ class Pruner {
            Neurons{p, theta, neurons.row(width_), neurons.count, neurons.numbers()});
     };
 
-    // The later half goes first, so that whatever a partition spoils is done with.
+    // The second part goes first: a partition overwrites entries past its end, which must be finished by
+    // then.
     const auto descend = [&](const auto& self, const Table& points, const Table& neurons, int depth) -> void {
       const Box box(points, width_);
       Table kept{nullptr, neurons.rows, Table::stride_for(neurons.count), 0};
@@ -251,12 +252,12 @@ class Pruner {
       self(self, points.columns(0, low), kept, depth + 1);
     };
 
-    // No box holds a point that is infinite, NaN or huge.
+    // Points that are infinite, NaN or huge are scored against all neurons.
     Size boxed = all.count;
-    if (!tame(layer.x, all.count * layer.dim) || !tame(layer.t, all.count * layer.times)) {
+    if (!is_safe(layer.x, all.count * layer.dim) || !is_safe(layer.t, all.count * layer.times)) {
       boxed = partition_points(all, spare, choices, [&](Size b) {
         unsigned bits = kAllLanes;
-        for (Size k = 0; k < width_; ++k) bits &= at_least(splat(kTame), abs(load(all.row(k) + b)));
+        for (Size k = 0; k < width_; ++k) bits &= at_least(splat(kSafeSize), abs(load(all.row(k) + b)));
         return bits;
       });
       finish(all.columns(boxed, all.count - boxed), all_);

@@ -1,4 +1,4 @@
-// Brute force for few points, few neurons or long rows: one neuron a lane.
+// Brute force for few points, few neurons or long rows: each vector lane holds one neuron.
 #pragma once
 
 #include "layer.h"
@@ -7,7 +7,8 @@
 namespace hj {
 namespace {
 
-// A dot product is summed by spans, which fit the first-level cache, and those by stretches.
+// A long dot product is summed in two stages: a span of coordinates fits the first-level cache, and a stretch
+// is eight spans.
 constexpr Size kSpan = 2048 / sizeof(Real), kStretch = 8 * kSpan;
 constexpr Size kRowBlock = 48, kRowChunk = 128;  // Points and neurons scored at once.
 constexpr Size kColumnsMaxWidth = 64;
@@ -17,8 +18,7 @@ inline void stretch_products(const Layer& layer, Range points, Range chunk, Size
                              Size stride, bool add) {
   const Size dim = layer.dim, end = least(dim, first + kStretch);
   const Real* x = layer.x + points.first * dim;
-  // A span of many points is reused for many neurons. For a few, it is better to read p in the order it lies
-  // in.
+  // A span of many points is reused for many neurons. With few points, reading p in memory order is faster.
   const Size step = points.count > 6 ? kRowChunk : kLanes;
   Vec sums[kRowChunk / kLanes][kRowBlock], more[kRowBlock];
   for (Size start = 0; start < chunk.count; start += step) {
@@ -62,7 +62,8 @@ inline void score_rows(const Layer& layer, Range points, Range chunk, Real* scor
   add_biases(layer, points, chunk, scores, stride);
 }
 
-// The same in the order of the tiles, for short rows: the neurons are transposed, and the points broadcast.
+// The same scores for short rows, summed in the order that the tiles use: the neurons are transposed, and the
+// points broadcast.
 inline void score_columns(const Layer& layer, Range points, Range chunk, Real* scores, Size stride) {
   constexpr Size kSlice = 4 * kLanes;
   alignas(64) Real columns[kColumnsMaxWidth * kSlice];
@@ -144,7 +145,7 @@ inline void reduce_row(const Layer& layer, Size b, Range chunk, const Real* scor
 }
 
 // Turns the scores of point b into weights, and adds the gradient of its times.
-inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores, Order order) {
+inline void compute_row_weights(const Layer& layer, Size b, Range chunk, Real* scores, Order order) {
   Vec mean{};
   each_head(chunk, layer.neurons, [&](Size head, Size, Size offset, Size count) {
     const Softmax softmax = layer.softmax(b * layer.stride + head, order);
@@ -167,8 +168,8 @@ inline void weigh_row(const Layer& layer, Size b, Range chunk, Real* scores, Ord
 
 // Adds the gradients of gamma and theta, from weights [points, chunk] in rows of whole vectors. The points
 // are summed first: added to a total one by one, they would drift.
-inline void spread_to_biases(const Layer& layer, Range points, Range chunk, const Real* weights,
-                             Size stride) {
+inline void add_bias_gradients(const Layer& layer, Range points, Range chunk, const Real* weights,
+                               Size stride) {
   const auto subtract = [&](Real* out, Size out_stride, const Real* factors, Size factor_stride) {
     for (Size i = 0; i < chunk.count; i += kLanes) {
       const Size lanes = least(kLanes, chunk.count - i);
@@ -190,7 +191,7 @@ inline void spread_to_biases(const Layer& layer, Range points, Range chunk, cons
 }
 
 // Adds the gradients of x and p in some columns, from weights [points, chunk].
-inline void spread_weights(const Layer& layer, Range points, Range chunk, Range columns, Matrix weights) {
+inline void add_row_gradients(const Layer& layer, Range points, Range chunk, Range columns, Matrix weights) {
   const Size dim = layer.dim, x = points.first * dim + columns.first, p = chunk.first * dim + columns.first;
   if (layer.grad_x)
     add_product(layer.grad_x + x, points.count, weights, layer.p + p, chunk.count, columns.count, dim);
@@ -199,7 +200,7 @@ inline void spread_weights(const Layer& layer, Range points, Range chunk, Range 
                 dim);
 }
 
-// Forwards, or backwards for the points whose scores were summed in this order.
+// A forward pass, or the backward pass of the points whose scores were summed in this order.
 inline void by_rows(const Layer& layer, Order order) {
   alignas(64) Real scores[kRowBlock * (kRowChunk + kLanes)];
   RunningRow running[kRowBlock];
@@ -209,15 +210,15 @@ inline void by_rows(const Layer& layer, Order order) {
   for (Size first = 0; first < layer.points; first += block) {
     const Range points{first, least(block, layer.points - first)};
     if (layer.grad && !layer.some_points(points).any_in(order)) continue;
-    layer.report(order == kFolded ? kRows : kColumns);
+    layer.report(order == kByVectors ? kRows : kColumns);
     for (Size i = 0; i < total; i += step) {
       const Range chunk{i, least(step, total - i)};
-      (order == kFolded ? score_rows : score_columns)(layer, points, chunk, scores, stride);
+      (order == kByVectors ? score_rows : score_columns)(layer, points, chunk, scores, stride);
       if (layer.grad) {
         for (Size b = 0; b < points.count; ++b)
-          weigh_row(layer, first + b, chunk, scores + b * stride, order);
-        spread_to_biases(layer, points, chunk, scores, stride);
-        spread_weights(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
+          compute_row_weights(layer, first + b, chunk, scores + b * stride, order);
+        add_bias_gradients(layer, points, chunk, scores, stride);
+        add_row_gradients(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
       } else {
         for (Size b = 0; b < points.count; ++b)
           reduce_row(layer, first + b, chunk, scores + b * stride, running[b], order);

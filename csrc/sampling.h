@@ -1,4 +1,4 @@
-// What the methods that skip neurons ask of the data before they start.
+// Checks and samples of the data, which pruning and screening take before they start.
 #pragma once
 
 #include "layer.h"
@@ -7,21 +7,22 @@
 namespace hj {
 namespace {
 
-// Their bounds assume that nothing overflows. Products of numbers up to this size, and sums of those, do not.
-constexpr Real kTame = HJ_BITS == 32 ? 1e15 : 1e150;
+// The bounds of both methods assume that nothing overflows. Products of numbers up to this size, and sums of
+// those, do not.
+constexpr Real kSafeSize = HJ_BITS == 32 ? 1e15 : 1e150;
 
-inline bool tame(const Real* data, Size count) {
+inline bool is_safe(const Real* data, Size count) {
   unsigned fine = kAllLanes;
-  each_vector(count, [&](auto fetch) { fine &= at_least(splat(kTame), abs(fetch(data))); });
+  each_vector(count, [&](auto fetch) { fine &= at_least(splat(kSafeSize), abs(fetch(data))); });
   return fine == kAllLanes;
 }
 
-// Any large gamma is fine, +inf included: it only takes a neuron out of the running.
-inline bool tame_biases(const Layer& layer) {
+// Any large gamma is safe, +inf included: it only stops a neuron from winning.
+inline bool biases_are_safe(const Layer& layer) {
   unsigned fine = kAllLanes;
   each_vector(layer.neurons,
-              [&](auto fetch) { fine &= at_least(fetch(layer.gamma), splat(-kTame * kTame)); });
-  return fine == kAllLanes && tame(layer.theta, layer.neurons * layer.times);
+              [&](auto fetch) { fine &= at_least(fetch(layer.gamma), splat(-kSafeSize * kSafeSize)); });
+  return fine == kAllLanes && is_safe(layer.theta, layer.neurons * layer.times);
 }
 
 // One place in the j-th of `count` equal parts, staggered so that the places do not line up on a grid of

@@ -15,7 +15,7 @@ struct ScreenCosts {
   double bounds;  // Rounding, and bounding all scores.
   double pair;    // Verifying one score.
   double brute;
-  double relative_error;  // About what the bound comes to, over |x| |p|.
+  double relative_error;  // An estimate of the bound's width, divided by |x| |p|.
 
   template <class Dot>
   ScreenCosts(const Layer& layer, Dot, double brute_cycles) : brute(brute_cycles / layer.points) {
@@ -49,7 +49,7 @@ inline double expected_survivors(const Layer& layer, Team team, double relative_
   for (Size c = 0; c < chunks; ++c)
     for (Size j = 0; j < kPoints; ++j)
       score_rows(layer, {point_at(j), 1}, {chunk_at(c), kChunk}, scores + j * sampled + c * kChunk, 0);
-  Size rivals = 0;
+  Size near_best = 0;
   for (Size j = 0; j < kPoints; ++j) {
     const Real* row = scores + j * sampled;
     Vec tops = splat(-kInfinity);
@@ -60,10 +60,10 @@ inline double expected_survivors(const Layer& layer, Team team, double relative_
     const Real error =
         relative_error * norm(layer.x + point_at(j) * layer.dim) * norm(layer.p + neuron * layer.dim);
     for (Size i = 0; i < sampled; i += kLanes)
-      rivals += __builtin_popcount(at_least(load(row + i), splat(top - layer.cut - error)));
-    --rivals;
+      near_best += __builtin_popcount(at_least(load(row + i), splat(top - layer.cut - error)));
+    --near_best;
   }
-  return 1 + double(rivals) / kPoints * layer.neurons / sampled;
+  return 1 + double(near_best) / kPoints * layer.neurons / sampled;
 }
 
 // One thread's screen of a block of points at a time.
@@ -71,7 +71,7 @@ template <class Dot>
 class Screen {
  public:
   static constexpr Size kBlock = 128;                 // Points.
-  static constexpr Size kGroups = 8208 / kByteGroup;  // Those whose tiles are kept at once.
+  static constexpr Size kGroups = 8208 / kByteGroup;  // Groups of neurons whose tiles are kept at once.
 
   Screen(const Layer& layer, const ByteNeurons& neurons, double affordable)
       : neurons_(neurons),
@@ -105,34 +105,34 @@ class Screen {
     for (Size b = 0; b < block.points; ++b) running[b].reset();
     for (Size first = 0; first < groups_; first += span_) {
       const Range span = sweep(block, first);
-      verify_leaders(block, span);
+      verify_likeliest(block, span);
       const Size count = collect(block, span);
       if (count < 0) return false;
       verify(block, span, count);
       reduce(block, span, count, running);
     }
-    for (Size b = 0; b < block.points; ++b) running[b].emit(block, b * block.stride, kFolded);
+    for (Size b = 0; b < block.points; ++b) running[b].emit(block, b * block.stride, kByVectors);
     block.report(kScreen);
     return true;
   }
 
   void backward(const Layer& block) {
-    if (!block.any_in(kFolded)) return;
-    if (!fill(block)) return by_rows(block, kFolded);
+    if (!block.any_in(kByVectors)) return;
+    if (!fill(block)) return by_rows(block, kByVectors);
     Softmax softmax[kBlock];
     for (Size b = 0; b < block.points; ++b) {
-      softmax[b] = block.softmax(b * block.stride, kFolded);
+      softmax[b] = block.softmax(b * block.stride, kByVectors);
       raise_floor(b, softmax[b].shift - block.cut);
     }
     for (Size first = 0; first < groups_; first += span_) {
       const Range span = sweep(block, first);
       const Size count = collect(block, span);
       if (count < 0) {
-        by_rows(block.some_neurons(span), kFolded);
+        by_rows(block.some_neurons(span), kByVectors);
         continue;
       }
       verify(block, span, count);
-      spread(block, span, count, softmax);
+      add_gradients(block, span, count, softmax);
       block.report(kScreen);
     }
   }
@@ -144,8 +144,8 @@ class Screen {
 
   Size capacity() const { return panel_count_ * kPanel * (span_ / 3 + 2) * kByteGroup; }
 
-  // With the bounds paid for, verifying this many pairs is still about as quick as brute force.
-  Size allowance(const Layer& block, Range span) const {
+  // Once the bounds are computed, verifying this many pairs is still about as quick as brute force.
+  Size pair_limit(const Layer& block, Range span) const {
     return least(1.5 * affordable_ * block.points * span.count / block.neurons,
                  capacity() - kPanel * kByteGroup);
   }
@@ -174,15 +174,16 @@ class Screen {
     return {first * kByteGroup, least(end * kByteGroup, block.neurons) - first * kByteGroup};
   }
 
-  // The exact score of each point's likeliest winner halves the band that the others have to clear.
-  void verify_leaders(const Layer& block, Range span) {
+  // Scores each point's likeliest winner exactly. That raises the floor, so that fewer other neurons reach
+  // it.
+  void verify_likeliest(const Layer& block, Range span) {
     Size count = 0;
     for (Size b = 0; b < block.points; ++b) {
       const BytePanel& panel = panels_[b / kPanel];
       const Size half = b / kLanes % 2, lane = b % kLanes;
       const Real top = panel.top[half][lane];
       if (top < panel.floor[half][lane]) continue;
-      const Size tile = panel.leader[half][lane];
+      const Size tile = panel.top_tile[half][lane];
       Size i = 0;
       HJ_UNROLL for (Size j = kByteGroup - 1; j >= 0; --j) i =
           panel.tiles[tile].upper[j][half][lane] == top ? j : i;
@@ -202,7 +203,7 @@ class Screen {
       floors[j][0] = panel.floor[0], floors[j][1] = panel.floor[1];
       if (block.smooth) panel.tighten(block, span.count, floors[j]);
     }
-    const Size limit = allowance(block, span);
+    const Size limit = pair_limit(block, span);
     Size count = 0, next[kBlock / kPanel] = {};
     for (Size end = step; end < span.count + step; end += step) {
       for (Size j = 0; j * kPanel < block.points; ++j) {
@@ -261,7 +262,7 @@ class Screen {
     }
   }
 
-  // A point's pairs come in the order of their neurons, so the first of equals wins.
+  // A point's pairs come in the order of their neurons, so the lowest index wins a tie.
   void reduce(const Layer& block, Range span, Size count, RunningRow* running) {
     for (Size j = 0; j < count; ++j) {
       RunningRow& point = running[point_of(pairs_[j])];
@@ -275,9 +276,9 @@ class Screen {
     for (Size j = 0; j < count; ++j) running[point_of(pairs_[j])].sum += scores_[j];
   }
 
-  void spread(const Layer& block, Range span, Size count, const Softmax* softmax) {
+  void add_gradients(const Layer& block, Range span, Size count, const Softmax* softmax) {
     const Size dim = block.dim, times = block.times;
-    Buffer<Int> latest(span.count), previous(count);  // Each neuron's pairs that matter, as a chain.
+    Buffer<Int> latest(span.count), previous(count);  // A linked list of each neuron's pairs.
     for (Size j = 0; j < count; ++j) latest[neuron_of(pairs_[j], span) - span.first] = -1;
     for (Size j = 0; j < count; j += kLanes) {
       const Vec shift = gather([&](int l) { return softmax[point_of(pairs_[j + l])].shift; });

@@ -37,8 +37,8 @@ void forward_by_neurons(const Layer& layer, Team team, Size parts, Order order, 
   }
 }
 
-// A few ranges for each thread even out their speeds, but each reads all neurons, so it needs `enough`
-// points.
+// How many ranges to split the points into. Several for each thread balance the load, but every range reads
+// all neurons, so it should have at least `enough` points.
 inline Size point_ranges(const Layer& layer, Size threads, Size enough) {
   return threads == 1 ? 1 : threads * least(most(layer.points / (enough * threads), 1), 8);
 }
@@ -124,7 +124,8 @@ void backward_in_parts(const Layer& layer, Team team, Size parts, bool by_points
   for (Size j = 0; j < parts; ++j) *layer.mean_exponent += means[j];
 }
 
-// As many as `wanted`, if their copies of `rows` rows of gradient take under 64 MB or the size of the inputs.
+// Up to `wanted` parts. Each copies `rows` rows of gradient, and the copies must fit in 64 MB or in the size
+// of the inputs.
 inline Size affordable_parts(const Layer& layer, Size wanted, Size rows) {
   const Size spare =
       most((64 << 20) / sizeof(Real) / (layer.width() + 1), layer.points + layer.all_neurons());
@@ -141,7 +142,7 @@ void backward_by_points(const Layer& layer, Team team, const Backward& method) {
   backward_in_parts(layer, team, parts, true, part, method);
 }
 
-// Splits the longer side, so that the copies are of the shorter.
+// Splits whichever are more, the points or the neurons, since each part copies the gradient of the others.
 template <class Backward>
 void split_backward(const Layer& layer, Team team, const Backward& method) {
   if (layer.points >= layer.all_neurons()) return backward_by_points(layer, team, method);

@@ -1,7 +1,8 @@
-// Brute force for many points: one point a lane, neurons broadcast from where they lie.
+// Brute force for many points: each vector lane holds one point, and the neurons are read in place.
 //
-// The scores of a panel of points against a chunk of neurons go to a buffer in the first-level cache, and are
-// reduced from there. Nothing crosses lanes, and neither the dimension nor the neurons are padded.
+// A panel is two vectors of points. Its scores against a chunk of neurons go to a buffer in the first-level
+// cache, and are reduced from there. No reduction crosses lanes, and neither the dimension nor the neurons
+// are padded.
 #pragma once
 
 #include "layer.h"
@@ -108,7 +109,7 @@ struct Running {
         lost = terms - (sum - old);
       }
     } else if (layer.index && at_least(before, best) != kAllLanes) {
-      // The first that equals the best is the one with most neurons left.
+      // Of the neurons that equal the best, the first has the most neurons after it.
       Ints left = Ints{} + Int(count), found{};
       _Pragma("GCC unroll 4") for (i = 0; i < count; ++i, left -= 1) {
         const Ints here = (score(i) == best) & left;
@@ -134,7 +135,7 @@ struct Running {
       each([&, to = layer.value](Size at, Size l) { to[at] = value[l]; });
     }
     if (layer.index) each([&, to = layer.index](Size at, Size l) { to[at] = neurons.number(index[l]); });
-    if (layer.state) each([&](Size at, Size l) { layer.save_state(at, top[l], sum[l], kChained); });
+    if (layer.state) each([&](Size at, Size l) { layer.save_state(at, top[l], sum[l], kSequential); });
   }
 };
 

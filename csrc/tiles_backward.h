@@ -32,7 +32,7 @@ class TilesBackward {
 
     for (Size i = 0; i < neurons.count; i += chunk_) {
       const Range chunk{i, least(chunk_, neurons.count - i)};
-      weigh(points, neurons, chunk);
+      compute_weights(points, neurons, chunk);
       if (long_rows_) {
         const Matrix w{weights_, kStride, 1};
         const Size b = points.first * dim;
@@ -60,7 +60,7 @@ class TilesBackward {
   }
 
  private:
-  void weigh(const Points& points, const Neurons& neurons, Range chunk) {
+  void compute_weights(const Points& points, const Neurons& neurons, Range chunk) {
     const Layer layer = layer_;
     const Size padded = round_up(points.count, kPanel);
     for (Size b = 0; b < padded; b += kPanel)
@@ -69,7 +69,7 @@ class TilesBackward {
     each_head(chunk, layer.neurons, [&](Size head, Size first, Size offset, Size count) {
       for (Size b = 0; first == 0 && b < padded; ++b) {
         const Softmax softmax = b < points.count
-                                    ? layer.softmax(points.number(b) * layer.stride + head, kChained)
+                                    ? layer.softmax(points.number(b) * layer.stride + head, kSequential)
                                     : Softmax{kInfinity, 0};
         shift_[b] = softmax.shift, factor_[b] = softmax.factor;
       }
@@ -118,13 +118,13 @@ class TilesBackward {
 };
 
 inline void tiles_backward(const Layer& layer) {
-  if (!layer.any_in(kChained)) return;
+  if (!layer.any_in(kSequential)) return;
   TilesBackward backward(layer);
   Buffer<> rows(layer.width() * backward.kStride);
   layer.report(kTiles);
   for (Size b = 0; b < layer.points; b += backward.kBlock) {
     const Range block{b, least(backward.kBlock, layer.points - b)};
-    if (layer.some_points(block).any_in(kChained))
+    if (layer.some_points(block).any_in(kSequential))
       backward.add(pack_points(layer, block, rows, backward.kStride), neurons_of(layer));
   }
 }

@@ -37,14 +37,15 @@ class Wide {
   void forward() const {
     RunningRow running{};
     for (Size b = 0; b < layer_.points; ++b)
-      reduce_row(layer_, b, all_, scores_ + b * stride_, running, kFolded);
+      reduce_row(layer_, b, all_, scores_ + b * stride_, running, kByVectors);
   }
 
   // The gradients of x and p are cleared here, a span at a time, so that they pass through the cache once.
   void backward() const {
     const Layer& layer = layer_;
-    for (Size b = 0; b < layer.points; ++b) weigh_row(layer, b, all_, scores_ + b * stride_, kFolded);
-    spread_to_biases(layer, {0, layer.points}, all_, scores_, stride_);
+    for (Size b = 0; b < layer.points; ++b)
+      compute_row_weights(layer, b, all_, scores_ + b * stride_, kByVectors);
+    add_bias_gradients(layer, {0, layer.points}, all_, scores_, stride_);
     team_.split(layer.dim, kSpan, [&](Range columns) {
       for (Size k = columns.first, end = k + columns.count; k < end; k += kSpan) {
         const Range span{k, least(kSpan, end - k)};
@@ -52,7 +53,7 @@ class Wide {
           zero(layer.grad_x + b * layer.dim + k, span.count);
         for (Size i = 0; layer.grad_p && i < all_.count; ++i)
           zero(layer.grad_p + i * layer.dim + k, span.count);
-        spread_weights(layer, {0, layer.points}, all_, span, {scores_, stride_, 1});
+        add_row_gradients(layer, {0, layer.points}, all_, span, {scores_, stride_, 1});
       }
     });
   }

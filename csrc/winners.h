@@ -75,8 +75,8 @@ inline void gather_winners(const Layer& layer, Team team, Real* out, const Real*
       });
 }
 
-// For many points a neuron: each thread keeps a table of sums for all neurons.
-inline void tally_winners(const Layer& layer, Team team) {
+// For many points to each neuron: each thread keeps a table of sums for all neurons.
+inline void sum_in_tables(const Layer& layer, Team team) {
   const Size dim = layer.grad_p ? layer.dim : 0, times = layer.grad_theta ? layer.times : 0;
   const Size row = round_up(dim + times + 1, dim < 8 ? 1 : 8), size = round_up(layer.all_neurons() * row, 16);
   const Size parts = least(team.size, most(1, layer.points / (2 * layer.neurons)));
@@ -113,8 +113,9 @@ inline void tally_winners(const Layer& layer, Team team) {
   });
 }
 
-// For one head of many neurons or long rows: chain the points of each winner, then sum along each chain.
-inline void chain_winners(const Layer& layer, Team team) {
+// For one head of many neurons or long rows: link the points of each winner into a list, then sum along each
+// list.
+inline void sum_along_lists(const Layer& layer, Team team) {
   Buffer<Size> latest(layer.neurons), previous(layer.points), winners(layer.points);
   Size count = 0;
   for (Size b = 0; b < layer.points; ++b) latest[layer.index[b * layer.stride]] = -1;
@@ -155,19 +156,19 @@ inline void chain_winners(const Layer& layer, Team team) {
 }
 
 // The gradients of t, theta and gamma start at zero.
-inline void winners_backward(const Layer& layer, Team everyone) {
-  const Team team = everyone.sized_for(double(layer.points) * layer.heads * (5 + layer.width() / 2));
+inline void winners_backward(const Layer& layer, Team all_threads) {
+  const Team team = all_threads.sized_for(double(layer.points) * layer.heads * (5 + layer.width() / 2));
   gather_winners(layer, team, layer.grad_x, layer.p, layer.dim, 1);
   gather_winners(layer, team, layer.grad_t, layer.theta, layer.times, -1);
   if (!layer.grad_p && !layer.grad_theta && !layer.grad_gamma) return;
   if (layer.points >= 4 * layer.neurons && layer.all_neurons() * (layer.width() + 1) <= 1 << 19) {
-    return tally_winners(layer, team);
+    return sum_in_tables(layer, team);
   }
-  fill(everyone, layer.grad_p, layer.all_neurons() * layer.dim, 0);
+  fill(all_threads, layer.grad_p, layer.all_neurons() * layer.dim, 0);
   if (layer.heads >= team.size) {
-    team.run(layer.heads, [&](Size h) { chain_winners(layer.some_heads({h, 1}), team.alone()); });
+    team.run(layer.heads, [&](Size h) { sum_along_lists(layer.some_heads({h, 1}), team.alone()); });
   } else {
-    for (Size h = 0; h < layer.heads; ++h) chain_winners(layer.some_heads({h, 1}), team);
+    for (Size h = 0; h < layer.heads; ++h) sum_along_lists(layer.some_heads({h, 1}), team);
   }
 }
 
