@@ -20,7 +20,7 @@ from bench.layers import ours
 from bench.measure import RESULTS, Table, time_call
 from bench.peers import PEERS, Unsuited, matmul_form
 from hjtorch import mnist
-from hjtorch._ops import cpp
+from hjtorch._ops.backends import cpp
 
 BRUTE_FORCE = "tiles", "rows", "columns", "wide"
 CHECKED = 128  # Points compared with float64.

@@ -8,7 +8,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from hjtorch._ops import cuda
+from hjtorch._ops.backends import triton as cuda
+from hjtorch._ops.inputs import Inputs, sizes_of
 from hjtorch.kernels import plan
 from hjtorch.kernels.schedule import Schedule
 
@@ -39,14 +40,15 @@ def sample(key: str, device: str, shape: tuple[int, int, int] | None = None) -> 
         torch.randn(shape, device=device, dtype=SAMPLE_DTYPES.get(family, torch.float32))
         for shape in ((1, size, n), (1, 1, m, n), (1, 1, m))
     )
-    operands = x, None, p, None, gamma
+    smooth = Inputs(x, None, p, None, gamma, 1.0)
+    sizes = sizes_of(smooth, batched=True)
     if task in ("lse", "any"):
-        return lambda: cuda.log_sum_exp(*operands, 1.0)[0]
+        return lambda: cuda.forward(smooth, sizes, True, False)[0]
     if task == "gradient":
-        value, state = cuda.log_sum_exp(*operands, 1.0)
+        value, state = cuda.forward(smooth, sizes, True, False)
         grad, needs = torch.randn_like(value), (True, False, True, False, True, False)
-        return lambda: cuda.log_sum_exp_backward(grad, state, *operands, 1.0, needs)[2]
-    return lambda: cuda.max_plus(*operands, task != "max")[0]
+        return lambda: cuda.backward(smooth, sizes, grad, state, needs)[2]
+    return lambda: cuda.forward(smooth._replace(eps=None), sizes, task != "max", False)[0]
 
 
 @contextmanager

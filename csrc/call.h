@@ -26,6 +26,13 @@ struct Input {
 // The methods that a call may use, and those that it reports having used.
 enum Method : unsigned { kTiles = 1, kRows = 2, kWide = 4, kPrune = 8, kScreen = 16, kColumns = 32 };
 
+// Lets Ctrl-C end a long call. Any thread may ask, and should do so every few milliseconds.
+struct Signals {
+  virtual bool interrupted() = 0;
+};
+
+struct Interrupted {};
+
 struct Call {
   Size batches, points, heads, neurons, dim, times;
   Input x, t, p, theta, gamma;
@@ -45,9 +52,10 @@ struct Call {
   int threads;
   bool vnni;
   unsigned allowed;
+  Signals* signals;  // Null if the call cannot be interrupted.
 };
 
-// Returns the methods used. Throws std::bad_alloc.
+// Returns the methods used. Throws std::bad_alloc or Interrupted.
 using Kernels = unsigned(const Call&);
 
 }  // namespace hj

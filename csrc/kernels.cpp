@@ -93,7 +93,7 @@ void backward_batch(Layer layer, Team team, Real* grad_eps) {
 
 unsigned HJ_ENTRY(const Call& call) {
   std::atomic<unsigned> used{0};
-  const Team team{call.parallel_for, call.threads};
+  const Team team{&call, call.threads};
   const auto run = [&](Range batches, Team inner) {
     for (Size c = batches.first; c < batches.first + batches.count; ++c) {
       const Layer layer = batch_of(call, c, used);

@@ -54,6 +54,12 @@ struct Layer {
     if (!(used->load(std::memory_order_relaxed) & method)) *used |= method;
   }
 
+  // Every loop that can run for long calls this.
+  HJ_INLINE void stop_if_interrupted() const {
+    if (__builtin_expect(call->signals != nullptr, false) && call->signals->interrupted())
+      throw Interrupted();
+  }
+
   Layer some_points(Range r) const {
     Layer part = *this;
     part.points = r.count;

@@ -1,9 +1,12 @@
-// The extension hjtorch._ops._cpu. It takes addresses and sizes, which hjtorch/_ops/cpp.py has checked, so it
-// needs no torch header and outlives upgrades of both Python and torch.
+// The extension hjtorch._ops._cpu. It reads tensors through their Python methods, and takes their sizes on
+// trust from hjtorch/_ops/backends/cpp.py. So it needs no torch header, and outlives upgrades of both Python
+// and torch.
 #include <Python.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <atomic>
+#include <chrono>
 #include <initializer_list>
 #include <new>
 
@@ -32,6 +35,8 @@ std::int32_t (*get_num_threads)(std::uint32_t*) = nullptr;
 
 // OpenMP's threads do not survive a fork, and a child that waits for them hangs.
 bool forked = false;
+unsigned long main_thread = 0;  // Python runs signal handlers on this thread alone.
+PyObject *contiguous_name, *data_ptr_name;
 
 // Best first.
 void find_instruction_sets() {
@@ -70,41 +75,104 @@ void advise_huge_pages(const Call& call, Size item_size) {
 #endif
 }
 
-// Reads positional arguments in turn. The caller looks for an error once, at the end.
-struct Arguments {
-  PyObject* const* next;
+// Reads positional arguments in turn. After an error it reads nothing more, so the caller checks once, at the
+// end.
+class Arguments {
+ public:
+  explicit Arguments(PyObject* const* values) : next_(values) {}
 
-  Size size() { return PyLong_AsLongLong(*next++); }
-  double number() { return PyFloat_AsDouble(*next++); }
-  void* address() { return PyLong_AsVoidPtr(*next++); }
-  Input input() { return {address(), size()}; }
+  ~Arguments() {
+    for (int i = 0; i < held_count_; ++i) Py_DECREF(held_[i]);
+  }
+
+  PyObject* object() { return *next_++; }
+  Size size() { return PyLong_AsLongLong(object()); }
+
+  // The data of a contiguous tensor, or null for None.
+  void* result() { return address(object()); }
+
+  // The data of any tensor, copied if it is not contiguous. Null for None, and for a float, which goes to
+  // `number`.
+  const void* input(double* number = nullptr) {
+    PyObject* value = object();
+    if (value == Py_None || PyErr_Occurred()) return nullptr;
+    if (number && PyFloat_CheckExact(value)) return *number = PyFloat_AsDouble(value), nullptr;
+    PyObject* contiguous = PyObject_CallMethodObjArgs(value, contiguous_name, nullptr);
+    return contiguous ? address(held_[held_count_++] = contiguous) : nullptr;
+  }
+
+ private:
+  static void* address(PyObject* tensor) {
+    if (tensor == Py_None || PyErr_Occurred()) return nullptr;
+    PyObject* number = PyObject_CallMethodObjArgs(tensor, data_ptr_name, nullptr);
+    void* data = number ? PyLong_AsVoidPtr(number) : nullptr;
+    Py_XDECREF(number);
+    return data;
+  }
+
+  PyObject* const* next_;
+  PyObject* held_[7];  // The six inputs and the value's gradient.
+  int held_count_ = 0;
 };
 
+// Releases the GIL while it exists. When asked on the main thread, it runs Python's signal handlers every 0.1
+// s.
+class WithoutGil final : public Signals {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil() { PyEval_RestoreThread(state_); }
+
+  bool interrupted() override {
+    if (raised_ || PyThread_get_thread_ident() != main_thread) return raised_;
+    const Clock::time_point now = Clock::now();
+    if (now < next_look_) return false;
+    if (next_look_ != Clock::time_point()) {
+      PyEval_RestoreThread(state_);
+      raised_ = PyErr_CheckSignals() != 0;
+      state_ = PyEval_SaveThread();
+    }
+    next_look_ = now + std::chrono::milliseconds(100);
+    return raised_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  PyThreadState* state_;
+  Clock::time_point next_look_;
+  std::atomic<bool> raised_{false};
+};
+
+// _cpu.pyi names the arguments.
 PyObject* run(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  constexpr Py_ssize_t kForward = 26, kBackward = 33;
+  constexpr Py_ssize_t kForward = 14, kBackward = 21;
   if (count != kForward && count != kBackward)
     return PyErr_Format(PyExc_TypeError, "run takes %zd or %zd arguments, got %zd", kForward, kBackward,
                         count);
-  Arguments in{values};
+  Arguments in(values);
   Call call{};
   const Size set = in.size();
   call.allowed = in.size();
-  const Size item_size = in.size();
+  const Size item_size = in.size(), shared = in.size();
+  PyObject* sizes = in.object();
+  int position = 0;
   for (Size* size : {&call.batches, &call.points, &call.heads, &call.neurons, &call.dim, &call.times})
-    *size = in.size();
-  for (Input* input : {&call.x, &call.t, &call.p, &call.theta, &call.gamma}) *input = in.input();
-  call.time = in.number();
-  call.smooth = in.size();
-  call.eps = in.number();
-  call.eps_array = in.address();
-  call.value = in.address();
-  call.state = in.address();
-  call.index = static_cast<Size*>(in.address());
+    *size = PyLong_AsLongLong(PyTuple_GetItem(sizes, position++));
+  const Size neurons = call.heads * call.neurons;
+  call.x = {in.input(), shared & 1 ? 0 : call.points * call.dim};
+  call.t = {in.input(&call.time), shared & 2 ? 0 : call.points * call.times};
+  call.p = {in.input(), shared & 4 ? 0 : neurons * call.dim};
+  call.theta = {in.input(), shared & 8 ? 0 : neurons * call.times};
+  call.gamma = {in.input(), shared & 16 ? 0 : neurons};
+  call.eps_array = in.input(&call.eps);
+  call.smooth = call.eps_array || call.eps > 0;
+  call.value = in.result();
+  call.state = in.result();
+  call.index = static_cast<Size*>(in.result());
   if (count == kBackward) {
-    call.grad = in.address();
+    call.grad = in.input();
     for (void** grad :
          {&call.grad_x, &call.grad_t, &call.grad_p, &call.grad_theta, &call.grad_gamma, &call.grad_eps})
-      *grad = in.address();
+      *grad = in.result();
   }
   if (PyErr_Occurred()) return nullptr;
   if (set < 0 || set >= set_count)
@@ -116,20 +184,25 @@ PyObject* run(PyObject*, PyObject* const* values, Py_ssize_t count) {
   call.parallel_for = parallel_for;
   call.vnni = sets[set].vnni;
 
-  long used = -1;
-  Py_BEGIN_ALLOW_THREADS;
-  advise_huge_pages(call, item_size);
+  // A call of fewer operations than this is over within a fraction of a second.
+  const bool is_long = double(call.batches) * call.points * neurons * (call.dim + call.times + 10) > 1e9;
+  unsigned used;
   try {
+    WithoutGil released;
+    if (is_long && PyThread_get_thread_ident() == main_thread) call.signals = &released;
+    advise_huge_pages(call, item_size);
     used = (item_size == 4 ? sets[set].float32 : sets[set].float64)(call);
   } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const Interrupted&) {
+    return nullptr;  // A signal handler has set the exception.
   }
-  Py_END_ALLOW_THREADS;
-  return used < 0 ? PyErr_NoMemory() : PyLong_FromLong(used);
+  return PyLong_FromLong(used);
 }
 
 PyObject* use_threads(PyObject*, PyObject* arguments) {
   unsigned long long loop, count;
-  if (!PyArg_ParseTuple(arguments, "KK", &loop, &count)) return nullptr;
+  if (!PyArg_ParseTuple(arguments, "KKk", &loop, &count, &main_thread)) return nullptr;
   parallel_for = reinterpret_cast<ParallelFor>(loop);
   get_num_threads = reinterpret_cast<decltype(get_num_threads)>(count);
   return Py_BuildValue("");
@@ -156,7 +229,14 @@ PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", "The CPU kernels of hjtorch
 PyMODINIT_FUNC PyInit__cpu() {
   if (hj::set_count == 0) {
     hj::find_instruction_sets();
-    pthread_atfork(nullptr, nullptr, [] { hj::forked = true; });
+    pthread_atfork(nullptr, nullptr,
+                   [] { hj::forked = true, hj::main_thread = PyThread_get_thread_ident(); });
+    hj::contiguous_name = PyUnicode_InternFromString("contiguous");
+    hj::data_ptr_name = PyUnicode_InternFromString("data_ptr");
   }
-  return PyModule_Create(&hj::module);
+  PyObject* module = PyErr_Occurred() ? nullptr : PyModule_Create(&hj::module);
+#if defined(Py_GIL_DISABLED)
+  if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+  return module;
 }

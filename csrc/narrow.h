@@ -7,6 +7,8 @@
 namespace hj {
 namespace {
 
+constexpr Size kNarrowBlock = 256;  // Points reduced at once.
+
 inline bool is_narrow(const Layer& layer) { return !layer.smooth && layer.heads == 1 && layer.width() <= 3; }
 
 template <int Width, bool Indexed>
@@ -55,15 +57,15 @@ inline void reduce_narrow(const Layer& layer, const Points& points, const Neuron
   constexpr Reduce versions[3][2] = {{reduce_narrow<1, false>, reduce_narrow<1, true>},
                                      {reduce_narrow<2, false>, reduce_narrow<2, true>},
                                      {reduce_narrow<3, false>, reduce_narrow<3, true>}};
+  layer.stop_if_interrupted();
   versions[layer.width() - 1][layer.index != nullptr](layer, points, neurons);
 }
 
 inline void narrow_forward(const Layer& layer) {
-  constexpr Size kBlock = 256;
-  alignas(64) Real rows[3 * kBlock];
+  alignas(64) Real rows[3 * kNarrowBlock];
   layer.report(kTiles);
-  for (Size b = 0; b < layer.points; b += kBlock)
-    reduce_narrow(layer, pack_points(layer, {b, least(kBlock, layer.points - b)}, rows, kBlock),
+  for (Size b = 0; b < layer.points; b += kNarrowBlock)
+    reduce_narrow(layer, pack_points(layer, {b, least(kNarrowBlock, layer.points - b)}, rows, kNarrowBlock),
                   neurons_of(layer));
 }
 

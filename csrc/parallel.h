@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <new>
+#include <thread>
 
 #include "vector.h"
 
@@ -79,16 +80,16 @@ inline Range share(Size total, Size part, Size parts, Size unit = 1) {
 
 // The threads that may work on something.
 struct Team {
-  ParallelFor parallel_for;
+  const Call* call;
   Size size;
 
   // Fewer threads for a job of few cycles, since waking a thread takes time too.
   Team sized_for(double cycles) const {
     constexpr double kCyclesPerThread = 15000;
-    return {parallel_for, cycles >= size * kCyclesPerThread ? size : most(1, cycles / kCyclesPerThread)};
+    return {call, cycles >= size * kCyclesPerThread ? size : most(1, cycles / kCyclesPerThread)};
   }
 
-  Team alone() const { return {parallel_for, 1}; }
+  Team alone() const { return {call, 1}; }
 
   // A free thread takes the next job, so a job's result must not depend on which thread runs it, or when.
   template <class Job>
@@ -113,18 +114,27 @@ struct Team {
       Size jobs;
       const void* context;
       void (*job)(const void*, Size);
-      std::atomic<Size> next{0};
+      Signals* signals;
+      std::thread::id caller = std::this_thread::get_id();
+      std::atomic<Size> next{0}, finished{0};
       std::atomic<bool> failed{false};
-    } queue{jobs, context, job};
+    } queue{jobs, context, job, call->signals};
     const auto work = [](Size, Size, void* shared) {
       Queue& q = *static_cast<Queue*>(shared);
       try {
-        for (Size j; (j = q.next++) < q.jobs;) q.job(q.context, j);
+        for (Size j; (j = q.next++) < q.jobs; ++q.finished) q.job(q.context, j);
       } catch (const std::bad_alloc&) {
         q.failed = true;
+      } catch (const Interrupted&) {
+        return;
       }
+      // Only the calling thread can notice a signal, so it keeps looking while the others finish.
+      if (q.signals && std::this_thread::get_id() == q.caller)
+        while (q.finished < q.jobs && !q.failed && !q.signals->interrupted()) std::this_thread::yield();
     };
-    if (parallel_for(0, least(size, jobs), 1, work, &queue) != 0 || queue.failed) throw std::bad_alloc();
+    if (call->parallel_for(0, least(size, jobs), 1, work, &queue) != 0 || queue.failed)
+      throw std::bad_alloc();
+    if (call->signals && call->signals->interrupted()) throw Interrupted();
   }
 };
 

@@ -196,12 +196,18 @@ class Pruner {
 
   void forward(const Layer& layer) const {
     each_leaf(layer, [&](const Points& points, const Neurons& neurons) {
-      if (is_narrow(layer)) return reduce_narrow(layer, points, neurons);
+      if (is_narrow(layer)) {
+        for (Size b = 0; b < points.count; b += kNarrowBlock)
+          reduce_narrow(layer, points.part(b, kNarrowBlock), neurons);
+        return;
+      }
       Running running[2];
-      for (Size b = 0; b < points.count; b += kPanel)
+      for (Size b = 0; b < points.count; b += kPanel) {
+        layer.stop_if_interrupted();
         for (Size i = 0; i < neurons.count; i += kTileChunk)
           reduce_panel(layer, points.part(b, kPanel), neurons, {i, least(kTileChunk, neurons.count - i)},
                        running);
+      }
     });
   }
 

@@ -213,6 +213,7 @@ inline void by_rows(const Layer& layer, Order order) {
     layer.report(order == kByVectors ? kRows : kColumns);
     for (Size i = 0; i < total; i += step) {
       const Range chunk{i, least(step, total - i)};
+      layer.stop_if_interrupted();
       (order == kByVectors ? score_rows : score_columns)(layer, points, chunk, scores, stride);
       if (layer.grad) {
         for (Size b = 0; b < points.count; ++b)

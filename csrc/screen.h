@@ -167,6 +167,7 @@ class Screen {
   Range sweep(const Layer& block, Size first) {
     const Size end = least(groups_, first + span_), panels = ceil_div(block.points, kPanel);
     const Size chunk = ceil_div(96 << 10, neurons_.steps * kByteGroup * sizeof(Int));
+    block.stop_if_interrupted();
     for (Size j = 0; j < panels; ++j) panels_[j].restart();
     for (Size group = first; group < end; group += chunk)
       for (Size j = 0; j < panels; ++j)

@@ -171,9 +171,11 @@ inline void tiles_forward(const Layer& layer) {
     for (; count < block && b < layer.points; ++count, b += kPanel)
       panels[count] =
           pack_points(layer, {b, least(kPanel, layer.points - b)}, packed + count * panel_size, kPanel);
-    for (Size i = 0; i < neurons.count; i += chunk)
+    for (Size i = 0; i < neurons.count; i += chunk) {
+      layer.stop_if_interrupted();
       for (Size j = 0; j < count; ++j)
         reduce_panel(layer, panels[j], neurons, {i, least(chunk, neurons.count - i)}, running[j]);
+    }
   }
 }
 

@@ -32,6 +32,7 @@ class TilesBackward {
 
     for (Size i = 0; i < neurons.count; i += chunk_) {
       const Range chunk{i, least(chunk_, neurons.count - i)};
+      layer.stop_if_interrupted();
       compute_weights(points, neurons, chunk);
       if (long_rows_) {
         const Matrix w{weights_, kStride, 1};

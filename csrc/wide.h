@@ -24,6 +24,7 @@ class Wide {
     const Size size = layer.points * stride_;
     layer.report(kWide);
     team.run(stretches_, [&](Size s) {
+      layer.stop_if_interrupted();
       for (Size b = 0; b < layer.points; b += kRowBlock)
         stretch_products(layer, {b, least(kRowBlock, layer.points - b)}, all_, s * kStretch,
                          scores_ + s * size + b * stride_, stride_, false);
@@ -49,6 +50,7 @@ class Wide {
     team_.split(layer.dim, kSpan, [&](Range columns) {
       for (Size k = columns.first, end = k + columns.count; k < end; k += kSpan) {
         const Range span{k, least(kSpan, end - k)};
+        layer.stop_if_interrupted();
         for (Size b = 0; layer.grad_x && b < layer.points; ++b)
           zero(layer.grad_x + b * layer.dim + k, span.count);
         for (Size i = 0; layer.grad_p && i < all_.count; ++i)

@@ -1,7 +1,7 @@
 """Hamilton-Jacobi layers, stable ResNets and Hessian-free Newton training for PyTorch."""
 
 from hjtorch import functional, nn, optim, pde
-from hjtorch._ops.choice import backend_for
+from hjtorch._ops.backends import backend_for
 from hjtorch.fitting import fit
 
 __version__ = "0.1.0"

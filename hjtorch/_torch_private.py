@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 
 def _find(name: str, feature: str) -> Callable[..., Any]:
@@ -56,6 +57,6 @@ EXTENSION_FILE = torch._C.__file__
 def forward_mode_active() -> bool:
     """Whether a level of forward-mode AD is open, so that any tensor may carry a tangent."""
     try:
-        return torch.autograd.forward_ad._current_level >= 0
+        return forward_ad._current_level >= 0
     except AttributeError:
         return _find("autograd.forward_ad._current_level", "Detecting forward mode")()

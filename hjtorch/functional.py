@@ -9,14 +9,16 @@ in its value or in any derivative. The shapes are the same for both:
     p [heads, m, n], theta and gamma [heads, m]    ->  [..., heads]
 
 With several times, theta has one more axis, of length N, and t ends in N. With neither t nor theta there is
-no time. For a batch of clouds that each have their own neurons, use `torch.vmap`.
+no time. For batches of points that each have their own neurons, use `torch.vmap`. One time for each of B
+points has shape [B]; a column [B, 1] is refused, as it would broadcast to [B, B].
 """
 
 from typing import Literal, overload
 
 from torch import Tensor
 
-from hjtorch._ops import arguments, shortcut
+from hjtorch._ops.inputs import check_eps
+from hjtorch._ops.layer import evaluate
 
 __all__ = ["log_sum_exp", "max_plus"]
 
@@ -64,10 +66,7 @@ def max_plus(
     >>> max_plus(x, p, torch.zeros(2), t=0.5, theta=-torch.ones(2))  # |x| + t
     tensor([2.5000, 3.5000])
     """
-    if return_indices:
-        value, index = shortcut.indexed(x, p, gamma, t, theta)
-        return value, index
-    return shortcut.value(x, p, gamma, t, theta, None)
+    return evaluate("winners" if return_indices else "value", x, p, gamma, t, theta, None)
 
 
 def log_sum_exp(
@@ -83,7 +82,7 @@ def log_sum_exp(
 
     x [..., n], p [m, n], and theta and gamma [m] give [...]; the module's docstring has heads and several
     times. `eps` is a positive number, or a tensor with one element that can be learned. A tensor that is not
-    positive raises an error where reading it is free, and gives NaN on a GPU or in a traced graph.
+    positive raises an error on the CPU. On a GPU, under a transform or in a compiled graph it gives NaN.
 
     >>> import torch
     >>> x, p = torch.tensor([[0.0], [3.0]]), torch.tensor([[0.0], [1.0]])
@@ -91,5 +90,5 @@ def log_sum_exp(
     tensor([0.6931, 3.0486])
     """
     if eps is None:
-        arguments.check_eps(eps)
-    return shortcut.value(x, p, gamma, t, theta, eps)
+        check_eps(eps)  # Below, None would mean max-plus.
+    return evaluate("value", x, p, gamma, t, theta, eps)

@@ -19,6 +19,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from hjtorch._torch_private import current_cuda_stream
 from hjtorch.kernels.plan import Plan
 
 _TYPES = {
@@ -139,7 +140,7 @@ class Schedule:
     def __call__(self, *inputs: Tensor | float | None) -> list[Any]:
         """Run on the device's current stream, and return the results."""
         device = self.device
-        if device.type == "cuda" and device.index != torch._C._cuda_getDevice():
+        if device.type == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self(*inputs)
         slots: list[Any] = [None, *inputs]
@@ -147,7 +148,7 @@ class Schedule:
             slots.append((torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=device))
         if device.type == "cuda":
             bases = [0 if a is None else a if type(a) is float else a.data_ptr() for a in slots]
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
+            stream = current_cuda_stream(device.index)
             for run, kernel, programs, addresses, constants in self._loaded:
                 values = [
                     tuple([bases[slot] + offset for slot, offset in a])

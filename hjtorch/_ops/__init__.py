@@ -1,1 +1,1 @@
-"""The reductions behind the layers: backends, operators and derivative rules."""
+"""What lies between `hjtorch.functional` and the kernels. Start reading at layer.py."""

@@ -1,11 +1,7 @@
-"""Any derivative of a formula in `dense.py`, computed chunk by chunk, so that no order stores the scores.
-
-A derivative of such a sweep is the sweep of the formula's derivative, so one Function serves every order. Its
-spec is a string, which a compiled graph can hold: the formula and the outputs wanted, then one step for each
-derivative taken. In "curvature 1010100/reverse 1000000000000" the last flags are the inputs to differentiate.
-"""
+"""Running a formula of `formulas.py`, or any derivative of one, on chunks of points, to bound its memory."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -13,110 +9,153 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hjtorch._ops import dense
-from hjtorch._ops.layout import INPUTS, narrow, select, spread, sweep, template, with_tensor_eps
-from hjtorch._ops.rule import Rule, define, forward_rule, saved, wanted
+from hjtorch._ops import formulas
+from hjtorch._ops.inputs import PER_POINT, Inputs, Sizes, accumulator
+from hjtorch._precision import full_precision
+
+# The most scores in a chunk. On a CPU they should fit the cache; on a GPU they should outlast a launch.
+CPU_CHUNK = 2**18
+GPU_CHUNK = 5 * 2**20
 
 
-class _Program(NamedTuple):
-    function: Callable[..., Sequence[Tensor]]
-    inputs: str
-    outputs: str
-    width: Callable[[int, int], int] | None
+class Program(NamedTuple):
+    """A formula, with the kinds of its tensors and results as `Sizes.layout` takes them (None if absent)."""
+
+    formula: Callable[..., Sequence[Any]]  # Takes the inputs, then the other tensors.
+    kinds: Sequence[Any]
+    result_kinds: Sequence[Any]
+    width: Callable[[int, int], int] | None = None  # Numbers held for a point and head, from m and n; or m.
+
+
+def where(flags: Sequence[bool], kinds: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([kind if flag else None for kind, flag in zip(kinds, flags, strict=True)])
 
 
 def step(name: str, flags: Sequence[bool]) -> str:
-    return f"{name} {''.join('01'[flag] for flag in flags)}"
+    """One part of a program's name."""
+    return f"{name} {''.join(['01'[flag] for flag in flags])}"
 
 
 @cache
-def _program(spec: str) -> _Program:
-    earlier, _, last = spec.rpartition("/")
-    name, _, digits = last.partition(" ")
-    flags, with_direction = [digit == "1" for digit in digits], f"{INPUTS}v{INPUTS}"
-    if name == "laplacian":
-        return _Program(dense.laplacian, INPUTS, "v", max)
-    if name == "winners_slope":
-        return _Program(dense.winners_slope, with_direction, "v", dense.winners_width)
-    if name == "curvature":
-        return _Program(partial(dense.curvature, flags), with_direction, select(f"{INPUTS}v", flags), None)
-    function, inputs, outputs, width = _program(earlier)
-    if name == "reverse":
-        return _Program(partial(_reverse, function, flags), inputs + outputs, select(inputs, flags), width)
-    return _Program(partial(_forward, function, flags), inputs + select(inputs, flags), outputs, width)
+def program(name: str) -> Program:
+    """The program of this name. Programs have names so that a compiled graph can hold them.
+
+    A name is a formula, then a step for each derivative taken of it. In "curvature 1010100/reverse
+    1000000000000", the first flags choose the formula's results, and the last the tensors to differentiate.
+    """
+    earlier, _, last = name.rpartition("/")
+    word, _, digits = last.partition(" ")
+    flags, along = [digit == "1" for digit in digits], (*Inputs._fields, "value", *Inputs._fields)
+    if word == "laplacian":
+        return Program(formulas.laplacian, Inputs._fields, ["value"], max)
+    if word == "winners_change":
+        return Program(formulas.winners_change, along, ["value"], formulas.winners_width)
+    if word == "curvature":
+        return Program(partial(formulas.curvature, flags), along, where(flags, (*Inputs._fields, "value")))
+    formula, kinds, result_kinds, width = program(earlier)
+    if word == "reverse":
+        return Program(partial(_reverse, formula, flags), (*kinds, *result_kinds), where(flags, kinds), width)
+    return Program(partial(_forward, formula, flags), (*kinds, *compress(kinds, flags)), result_kinds, width)
 
 
-def _record(function: Callable, flags: Sequence[bool], tensors: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-    """The function's outputs, and its flagged inputs as nodes of their own in the graph."""
-    inputs = [
+def lay_out(tensors: Sequence[Any], kinds: Sequence[Any], sizes: Sizes) -> list[Any]:
+    """The tensors with every axis present, as the formulas take them."""
+    pairs = zip(tensors, kinds, strict=True)
+    return [a.reshape(sizes.layout(kind)) if isinstance(a, Tensor) else a for a, kind in pairs]
+
+
+def run(program: Program, sizes: Sizes, inputs: Inputs, *more: Any) -> list[Any]:
+    """The program's results, computed in float32 or better, in the shapes and dtypes of their kinds."""
+    x, device = inputs.x, inputs.x.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    no_autocast = torch.autocast(device, enabled=False) if autocast else nullcontext()
+    with torch.no_grad(), full_precision(), no_autocast:
+        results = _run_chunks(program, sizes, lay_out((*inputs, *more), program.kinds, sizes))
+        for k, kind in enumerate(program.result_kinds):
+            if kind:
+                like, result = x if kind == "value" else getattr(inputs, kind), results[k]
+                if like.itemsize < 4 and result.is_floating_point():
+                    result = result.to(like.dtype)
+                # Detached, because autograd would not let the caller change a view in place.
+                results[k] = result.contiguous().view(sizes.shape if kind == "value" else like.shape).detach()
+    return results
+
+
+def _run_chunks(program: Program, sizes: Sizes, tensors: Sequence[Any]) -> list[Any]:
+    x, (batches, points, heads, neurons, dim, *_) = tensors[0], sizes
+    budget, wide = CPU_CHUNK if x.is_cpu else GPU_CHUNK, accumulator(x.dtype)
+    width = program.width(neurons, dim) if program.width else neurons
+    # A chunk has at least so many points that reading p does not take longer than the rest of its work.
+    rows = min(points, max(budget // (heads * width), min(neurons * dim // width, 128)))
+    group = max(1, budget // (rows * heads * width))
+
+    def cut(a: Any, *slices: slice) -> Any:
+        if not isinstance(a, Tensor):
+            return a
+        a = a[slices] if slices else a
+        a = a.detach() if a.requires_grad else a
+        return a if a.dtype is wide or a.dtype is torch.int64 else a.to(wide)
+
+    def compute(chunk: list[Any]) -> list[Any]:
+        return list(program.formula(Inputs(*chunk[:6]), *chunk[6:]))
+
+    if rows == points and group >= batches:
+        return compute([cut(a) for a in tensors])
+    results: list[Any] = []
+    for first in range(0, batches, group):
+        c = slice(first, first + group)
+        shared = [None if k in PER_POINT else cut(a, c) for k, a in zip(program.kinds, tensors, strict=True)]
+        for start in range(0, points, rows):
+            b, sources = slice(start, start + rows), zip(program.kinds, tensors, shared, strict=True)
+            parts = compute([cut(a, c, b) if kind in PER_POINT else whole for kind, a, whole in sources])
+            results = results or [
+                kind and (part.new_empty if kind in PER_POINT else part.new_zeros)(sizes.layout(kind))
+                for kind, part in zip(program.result_kinds, parts, strict=True)
+            ]
+            for kind, result, part in zip(program.result_kinds, results, parts, strict=True):
+                if kind in PER_POINT:
+                    result[c, b].copy_(part)
+                elif kind:
+                    result[c].add_(part)
+    return results
+
+
+def _record(formula: Callable, flags: Sequence[bool], tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The formula's results, and the flagged tensors as nodes of their own in its graph."""
+    tensors = [
         (a.view_as(a) if a.requires_grad else a.detach().requires_grad_()) if flag else a
         for a, flag in zip(tensors, flags, strict=False)
     ]
-    return function(*inputs), list(compress(inputs, flags))
+    return formula(Inputs(*tensors[:6]), *tensors[6:]), list(where(flags, tensors))
 
 
-def _pull(outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Any], again: bool) -> Any:
-    pairs = [(out, g) for out, g in zip(outputs, grads, strict=True) if g is not None and out.requires_grad]
+def _gradients(
+    results: Sequence[Any], sources: Sequence[Any], grads: Sequence[Any], again: bool
+) -> list[Any]:
+    """torch.autograd.grad, where any entry may be None. With `again`, it is recorded."""
+    pairs = [(a, g) for a, g in zip(results, grads, strict=True) if g is not None and a.requires_grad]
     if not pairs:
-        return [torch.zeros_like(a) for a in inputs]
-    used, grads = zip(*pairs, strict=True)
-    return torch.autograd.grad(used, inputs, grads, create_graph=again, materialize_grads=True)
+        return [a if a is None else torch.zeros_like(a) for a in sources]
+    (results, grads), present = zip(*pairs, strict=True), [a for a in sources if a is not None]
+    found = iter(torch.autograd.grad(results, present, grads, create_graph=again, materialize_grads=True))
+    return [a if a is None else next(found) for a in sources]
 
 
-def _reverse(function: Callable, flags: Sequence[bool], *tensors: Any) -> Sequence[Tensor]:
-    again = torch.is_grad_enabled()
-    with torch.inference_mode(False):  # Beneath an operator, enable_grad alone would not record.
-        return _pull(*_record(function, flags, tensors), tensors[len(flags) :], again)
+def _reverse(formula: Callable, flags: Sequence[bool], inputs: Inputs, *more: Any) -> list[Any]:
+    """The gradients of the flagged tensors. After the formula's own tensors come those of its results."""
+    tensors, again = inputs + more, torch.is_grad_enabled()
+    with torch.inference_mode(False):  # Inside a registered operator, enable_grad alone would not record.
+        return _gradients(*_record(formula, flags, tensors), tensors[len(flags) :], again)
 
 
-def _forward(function: Callable, flags: Sequence[bool], *tensors: Any) -> Sequence[Tensor]:
-    """The transpose of the reverse derivative. Forward mode itself cannot be nested inside a user's."""
-    again = torch.is_grad_enabled()
+def _forward(formula: Callable, flags: Sequence[bool], inputs: Inputs, *more: Any) -> list[Any]:
+    """The tangents of the results. After the formula's own tensors come the tangents of the flagged ones.
+
+    This transposes the reverse derivative, because forward mode cannot be nested inside the caller's.
+    """
+    tensors, again = inputs + more, torch.is_grad_enabled()
     with torch.inference_mode(False):
-        outputs, inputs = _record(function, flags, tensors)
-        probes = [torch.zeros_like(out, requires_grad=True) for out in outputs]
-        return _pull(_pull(outputs, inputs, probes, True), probes, tensors[len(flags) :], again)
-
-
-def _shapes(spec: str, tensors: Sequence[Any]) -> list[Tensor]:
-    templates = (template(kind, tensors) for kind in _program(spec).outputs)
-    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in templates]
-
-
-def _kernel(spec: str, tensors: Sequence[Any]) -> list[Tensor]:
-    if tensors[0].numel() == 0 or tensors[0].is_meta:
-        return [result.zero_() for result in _shapes(spec, tensors)]
-    function, inputs, outputs, width = _program(spec)
-    constants = [a.detach() if torch.is_tensor(a) and a.requires_grad else a for a in tensors]
-    with torch.no_grad():
-        return narrow(sweep(function, inputs, outputs, constants, width), outputs, tensors)
-
-
-_operator = define("chunked(str spec, Tensor?[] tensors) -> Tensor[]", _kernel, _shapes)
-
-
-class Chunked(Rule):
-    @staticmethod
-    def kinds(spec: str) -> tuple[str, str]:
-        return _program(spec)[1:3]
-
-    @staticmethod
-    def compute(spec: str, *tensors: Any) -> tuple[Tensor, ...]:
-        return tuple(_kernel(spec, tensors))
-
-    @staticmethod
-    def dispatch(spec: str, *tensors: Any) -> Sequence[Tensor]:
-        return _operator(spec, with_tensor_eps(tensors))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple:
-        tensors = saved(ctx)
-        needs = wanted(ctx, ctx.needs_input_grad[1:], tensors)
-        results = Chunked.call(f"{ctx.spec}/{step('reverse', needs)}", *tensors, *grads) if any(needs) else ()
-        return None, *spread(results, needs)
-
-    @staticmethod
-    @forward_rule
-    def jvp(spec: str, tensors: Sequence[Any], tangents: Sequence[Any]) -> tuple[Tensor, ...]:
-        given = [tangent is not None for tangent in tangents]
-        return Chunked.call(f"{spec}/{step('forward', given)}", *tensors, *compress(tangents, given))
+        results, sources = _record(formula, flags, tensors)
+        grads = [a if a is None else torch.zeros_like(a, requires_grad=True) for a in results]
+        gradients = _gradients(results, list(compress(sources, flags)), grads, True)
+        return _gradients(gradients, grads, tensors[len(flags) :], again)

@@ -1,11 +1,11 @@
-"""The entry point for torch.compile, imported only while it traces, because torch._dynamo loads slowly.
+"""The entry point for torch.compile. It is imported only while that traces, as torch._dynamo loads slowly.
 
 Dynamo would replace each autograd Function by one that has no second or forward derivative and no vmap rule.
-Kept whole in its graph, they are traced by AOTAutograd instead, down to the registered operators.
+So it is told to keep this call whole, and AOTAutograd traces it instead, down to the registered operators.
 """
 
 import torch
 
-from hjtorch._ops import quantities
+from hjtorch._ops import layer
 
-evaluate = torch.compiler.allow_in_graph(quantities.evaluate)
+in_graph = torch.compiler.allow_in_graph(layer.in_graph)

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hjtorch._ops import arguments, shortcut
-from hjtorch._ops.layout import accumulator
+from hjtorch._ops.inputs import accumulator, check_eps, check_neurons
+from hjtorch._ops.layer import evaluate
 
 
 class _AffineHJ(nn.Module):
@@ -57,7 +57,7 @@ class _AffineHJ(nn.Module):
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The value at x [..., dim] and time t: [...], or [..., heads]."""
         p, gamma, theta, eps = self._operands()
-        return shortcut.value(x, p, gamma, t, theta, eps)
+        return evaluate("value", x, p, gamma, t, theta, eps)
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The gradient in x, [..., (heads,) dim]: the winner's p, or the p averaged with softmax weights."""
@@ -76,11 +76,11 @@ class _AffineHJ(nn.Module):
 
     def _derivative(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
         p, gamma, theta, eps = self._operands()
-        return shortcut.derivative(quantity, x, p, gamma, t, theta, eps)
+        return evaluate(quantity, x, p, gamma, t, theta, eps)
 
     @classmethod
     def _holding(cls, p: Tensor, gamma: Tensor, theta: Tensor | None, **options: Any) -> Self:
-        arguments.check_neurons(p, gamma, theta)
+        check_neurons(p, gamma, theta)
         for name, a in ("gamma", gamma), ("theta", theta):
             if a is not None and (a.dtype, a.device) != (p.dtype, p.device):
                 raise ValueError(
@@ -137,7 +137,7 @@ class MaxPlusHJ(_AffineHJ):
 
     def active(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The index of the winning neuron, shaped like the value. Of equal scores the lowest index wins."""
-        return shortcut.indexed(x, self.p, self.gamma, t, self.theta)[1]
+        return evaluate("winners", x, self.p, self.gamma, t, self.theta, None)[1]
 
 
 class _SmoothHJ(_AffineHJ):
@@ -175,7 +175,7 @@ class _SmoothHJ(_AffineHJ):
         return torch.tensor(self._eps, dtype=torch.float64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._eps = arguments.check_eps(state.item())
+        self._eps = check_eps(state.item())
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -277,4 +277,4 @@ class ViscousHJ(_SmoothHJ):
 
 
 def _fixed(eps: float | Tensor) -> float:
-    return arguments.check_eps(eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps)
+    return check_eps(eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps)

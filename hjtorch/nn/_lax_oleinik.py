@@ -11,7 +11,7 @@ from hjtorch._inputs.functions import Function, call, hold
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.points import flatten_points, forward_points
 from hjtorch._inputs.tracing import readable
-from hjtorch._ops import arguments
+from hjtorch._ops.layer import evaluate
 from hjtorch.functional import max_plus
 from hjtorch.nn._minimum import check_branches, lowest_branch, lowest_value, only_values
 
@@ -155,7 +155,7 @@ class LaxOleinikHJ(nn.Module):
             # In few dimensions a point lies so near its neurons that float32 scores cannot tell them apart.
             search = torch.float64 if self.dim <= 16 else x.dtype
             operands = _affine(*(part.detach().to(search) for part in (x, t, u, a)))
-            index = arguments.evaluate("index", *operands, None)[1]
+            index = evaluate("winners", *operands, None)[1]
         else:
             index = lowest_branch(branches, x, self.neurons, self.dim)
         if quantity == "index":
@@ -179,7 +179,7 @@ def cole_hopf_net(quantity: str, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps
     velocity, time, dim = operands[0], t[:, 0], x.shape[1]
 
     def fused(quantity: str) -> Tensor:
-        return arguments.evaluate(quantity, *operands, eps)[-1]
+        return evaluate(quantity, *operands, eps)
 
     if quantity == "value":
         return time * velocity.square().sum(1) / 2 - fused("value") + eps * dim / 2 * time.log()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hjtorch._ops import cpp
+from hjtorch._ops.backends import cpp
 
 
 @pytest.fixture(params=cpp.instruction_sets())

@@ -1,58 +1,33 @@
-"""The edge between Python and C++: the direct call, the ends of arrays, a fork, and a failing compiler."""
+"""The edge between Python and C++: the ends of arrays, forks, Ctrl-C, and a failing compiler."""
 
 import ctypes
-import math
 import mmap
-import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from hjtorch._ops import cpp
+from hjtorch._ops.backends import cpp
+from hjtorch._ops.inputs import Inputs, sizes_of
 from tests.layers.oracle import assert_close, dense, fused, leaves, problem
 
-needs_kernels = pytest.mark.skipif(not cpp.available(), reason="the C++ kernels are not built")
+needs_kernels = pytest.mark.skipif(not cpp.instruction_sets(), reason="the C++ kernels are not built")
 
 
 @pytest.mark.parametrize("heads", [None, 3])
 @pytest.mark.parametrize("leading", [(), (1,), (4, 9)])
 @pytest.mark.parametrize("time", ["none", "number", "each"])
-def test_direct(heads, leading, time, eps, instruction_set):
+def test_each_form_of_time_without_autograd(heads, leading, time, eps, instruction_set):
     _, p, gamma, _, theta = problem(1, 21, 5, heads=heads, time="each").values()
     t, theta = {"none": (None, None), "number": (0.7, theta), "each": (torch.rand(leading), theta)}[time]
     arguments = torch.randn(*leading, 5), p, gamma, t, theta, eps
-    assert_close(cpp.direct(*arguments), dense(*arguments))
-
-
-@needs_kernels
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"x": torch.ones(4, 2)},
-        {"x": torch.ones(0, 3)},
-        {"x": torch.ones(())},
-        {"x": torch.ones(3, 4).T},
-        {"p": torch.ones(5, 3).double()},
-        {"p": torch.ones(5, 3, device="meta")},
-        {"p": [[1.0] * 3] * 5},
-        {"p": torch.ones(3), "gamma": torch.ones(()), "theta": torch.ones(())},
-        {"gamma": torch.ones(4)},
-        {"gamma": torch.ones(1).expand(5)},
-        {"theta": torch.ones(5, 2)},
-        {"theta": None},
-        {"t": None},
-        {"t": torch.ones(1)},
-        *({"eps": eps} for eps in (0.0, -1, 1e-60, math.inf, math.nan, "1", torch.ones(()))),
-    ],
-)
-def test_direct_declines_what_it_cannot_read_as_it_is(change):
-    valid = problem(4, 5, 3, time="each") | {"eps": 1.0}
-    assert cpp.direct(**valid) is not None
-    assert cpp.direct(**valid | change) is None
+    assert_close(fused(*arguments), dense(*arguments))
 
 
 def before_a_guard_page(tensor):
@@ -77,18 +52,53 @@ def test_nothing_is_read_past_an_array(shape, eps, instruction_set):
     assert_close(value, dense(**arguments, eps=eps))
 
 
+FORK = """import os, signal, torch, hjtorch
+torch.set_num_threads(2), torch.manual_seed(0)
+x, p, gamma = torch.randn(3000, 16), torch.randn(100, 16), torch.randn(100)
+expected = (x @ p.T - gamma).argmax(-1).tolist()  # This starts torch's threads. No layer has been called.
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(hjtorch.functional.max_plus(x, p, gamma, return_indices=True)[1].tolist() != expected)
+print(os.wait()[1])
+"""
+
+
 @needs_kernels
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_forked_child_does_not_wait_for_the_threads_of_its_parent(set_threads):
-    set_threads(2)
-    arguments = problem(3000, 100, 16)
-    expected = fused(**arguments).tolist()
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: os._exit(fused(**arguments).tolist() != expected), daemon=True
-    )
-    child.start()
-    child.join(300)
-    assert child.exitcode == 0
+def test_forked_child_does_not_wait_for_the_threads_of_its_parent():
+    assert subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True).stdout == "0\n"
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("method", "dim", "eps", "threads"),
+    [
+        ("tiles", 2, None, 1),
+        ("tiles", 20, 1.0, 2),
+        ("rows", 20, None, 2),
+        ("prune", 2, 1e-3, 2),
+        ("screen", 64, None, 2),
+        ("backward", 20, 1.0, 2),
+    ],
+)
+def test_ctrl_c_ends_a_long_call(method, dim, eps, threads, set_threads):
+    """Each call would take minutes. Had one finished, it would have reported the method that it used."""
+    set_threads(threads)
+    x, p, gamma = torch.randn(2**19, dim), torch.randn(2**19, dim), torch.zeros(2**19)
+    call = partial(fused, x, p, gamma, eps=eps)
+    if method == "prune":  # Half the neurons can be dropped, and the others all stay.
+        p[: 2**18] *= 1e-6
+        gamma[2**18 :] = 100
+    if method == "backward":
+        inputs, method = Inputs(x, None, p, None, gamma, eps), "tiles"
+        needs = [True] + [False] * 5
+        call = partial(cpp.backward, inputs, sizes_of(inputs), torch.ones(2**19), torch.ones(2**19, 2), needs)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt), cpp.using(methods=[method]) as settings:
+        call()
+    signal.signal(signal.SIGINT, before)
+    assert not settings.used
+    assert_close(fused(x[:300], p[:300], gamma[:300], eps=eps), dense(x[:300], p[:300], gamma[:300], eps=eps))
 
 
 @pytest.mark.parametrize("required", ["0", "1"])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from hjtorch._ops import cpp
+from hjtorch._ops.backends import cpp
 from hjtorch.functional import log_sum_exp, max_plus
 from tests.layers.oracle import assert_close, check, fused, leaves
 

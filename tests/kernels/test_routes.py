@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from hjtorch._ops import choice
+from hjtorch._ops import backends
 from hjtorch.functional import log_sum_exp, max_plus
 from tests.layers.oracle import assert_close, check, dense, leaves, problem, scores
 
 pytest.importorskip("triton")
-from hjtorch._ops import cuda  # noqa: E402
+from hjtorch._ops.backends import triton as cuda  # noqa: E402
 from hjtorch.kernels import forward, plan  # noqa: E402
 from hjtorch.kernels.schedule import Schedule  # noqa: E402
 
@@ -18,7 +18,7 @@ both = pytest.mark.parametrize("eps", [None, 0.3])
 
 @pytest.fixture(autouse=True)
 def triton():
-    with choice.using("triton"):
+    with backends.using("triton"):
         yield
 
 
@@ -27,7 +27,6 @@ def planes(monkeypatch):
     monkeypatch.setattr(plan, "PLANES_WORK", 0)
     monkeypatch.setattr(plan, "SCREEN_WORK", 0)
     monkeypatch.setattr(cuda, "schedule", cuda.schedule.__wrapped__)
-    monkeypatch.setattr(cuda, "_direct_schedule", cuda._direct_schedule.__wrapped__)
 
 
 @pytest.fixture

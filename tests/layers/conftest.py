@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from hjtorch._ops import choice, small
+from hjtorch._ops import backends
+from hjtorch._ops.backends import cpp
 from tests.layers.oracle import REGIMES
 
 # Triton's interpreter takes milliseconds a tile, so it gets the smallest sizes that reach each kernel.
@@ -29,8 +30,7 @@ class Backend(NamedTuple):
 
 def available():
     yield Backend("torch", "cpu")
-    if choice.backend_for(torch.empty(0)) == "cpp":
-        yield from (Backend("cpp", "cpu", name) for name in choice.load("cpp").instruction_sets())
+    yield from (Backend("cpp", "cpu", name) for name in cpp.instruction_sets())
     if torch.cuda.is_available():
         yield Backend("torch", "cuda")
     if find_spec("triton"):
@@ -53,11 +53,10 @@ def backend(request, monkeypatch):
 
     for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
-    monkeypatch.setattr(small, "SCORES", 0)  # Or small derivatives would not reach the backend.
     with ExitStack() as stack:
-        stack.enter_context(choice.using(request.param.name))
+        stack.enter_context(backends.using(request.param.name))
         if request.param.instruction_set:
-            stack.enter_context(choice.load("cpp").using(request.param.instruction_set))
+            stack.enter_context(cpp.using(request.param.instruction_set))
         yield request.param
 
 

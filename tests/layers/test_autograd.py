@@ -10,8 +10,9 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp,
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hjtorch._ops import choice, layout, reference, rule
-from hjtorch._ops import dense as formulas
+from hjtorch import _torch_private
+from hjtorch._ops import backends, chunked, formulas
+from hjtorch._ops.backends import torch as plain_torch
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from tests.layers.oracle import assert_close, dense, fused, leaves, problem, scores
 
@@ -21,8 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.fixture(autouse=True)
 def asking_the_engine(monkeypatch):
     """These small problems take the path of large ones, which compute only the gradients in use."""
-    monkeypatch.setattr(rule, "WORTH_ASKING", 0)
-    monkeypatch.setattr("hjtorch._ops.small.SCORES", 0)
+    monkeypatch.setattr("hjtorch._ops.autograd.ASK_FROM", {"cpu": 0, "gpu": 0})
 
 
 def small(eps, device):
@@ -135,8 +135,8 @@ def test_compositions(device, eps, name):
 @pytest.mark.parametrize("time", [None, "number", "single", "each", 2])
 @pytest.mark.parametrize("name", ["hessian", "autograd x4", "vectorised with graph"])
 def test_compositions_across_chunks(device, eps, name, time, monkeypatch):
-    monkeypatch.setattr(layout, "CPU_CHUNK", 1)
-    monkeypatch.setattr(layout, "DEVICE_CHUNK", 1)
+    monkeypatch.setattr(chunked, "CPU_CHUNK", 1)
+    monkeypatch.setattr(chunked, "GPU_CHUNK", 1)
     arguments = problem(7, 2, 3, time=time, device=device, dtype=torch.float64)
     fixed = {"eps": eps}
     if time == "number":
@@ -282,7 +282,7 @@ def peak_bytes(call):
 
 @pytest.mark.parametrize("name", ["autograd(grad)", "jvp(jvp(jvp))", "vjp(jvp(vjp))"])
 def test_no_order_of_derivative_stores_the_scores(eps, name, monkeypatch):
-    monkeypatch.setattr(layout, "CPU_CHUNK", 2**15)
+    monkeypatch.setattr(chunked, "CPU_CHUNK", 2**15)
     points, neurons = 1024, 2048
     function, w = on_one_vector(partial(fused, eps=eps), problem(points, neurons, 1))
     assert 0 < peak_bytes(lambda: COMPOSITIONS[name](function)(w)) < 4 * points * neurons
@@ -306,20 +306,20 @@ def test_vmap_over_no_points(eps):
 
 @pytest.mark.parametrize("argnums", [0, 1])
 def test_under_vmap_a_backward_pass_gets_a_state_made_for_as_many_points(argnums, monkeypatch):
-    forward, backward, sizes = reference.log_sum_exp, reference.log_sum_exp_backward, []
+    forward, backward, sizes = plain_torch.forward, plain_torch.backward, []
 
-    def stamp(x, *rest):
-        value, state = forward(x, *rest)
-        return value, state.fill_(x.shape[1])
+    def stamp(inputs, size, *rest):
+        value, state = forward(inputs, size, *rest)
+        return value, state.fill_(size.points)
 
-    def read(grad, state, x, *rest):
-        sizes.append((state.unique().tolist(), x.shape[1]))
-        return backward(grad, state, x, *rest)
+    def read(inputs, size, grad, state, needs):
+        sizes.append((state.unique().tolist(), size.points))
+        return backward(inputs, size, grad, state, needs)
 
-    monkeypatch.setattr(reference, "log_sum_exp", stamp)
-    monkeypatch.setattr(reference, "log_sum_exp_backward", read)
+    monkeypatch.setattr(plain_torch, "forward", stamp)
+    monkeypatch.setattr(plain_torch, "backward", read)
     x, p, gamma = problem(6, 4, 3).values()
-    with choice.using("torch"):
+    with backends.using("torch"):
         jacobian = jacrev(lambda x, p: fused(x, p, gamma, eps=0.3), argnums)
         jacobian(x, p)
         vmap(jacobian, (0, None))(x.view(2, 3, 3), p)
@@ -329,9 +329,32 @@ def test_under_vmap_a_backward_pass_gets_a_state_made_for_as_many_points(argnums
 
 @pytest.mark.parametrize("time", ["each", 2])
 def test_gradients_that_were_not_asked_for_are_not_computed(time, monkeypatch):
-    backward, asked = reference.log_sum_exp_backward, []
-    monkeypatch.setattr(reference, "log_sum_exp_backward", lambda *a: asked.append(a[-1]) or backward(*a))
+    backward, asked = plain_torch.backward, []
+    monkeypatch.setattr(plain_torch, "backward", lambda *a: asked.append(a[-1]) or backward(*a))
     arguments = leaves(problem(6, 4, 3, time=time))
-    with choice.using("torch"):
+    with backends.using("torch"):
         torch.autograd.grad(fused(**arguments, eps=0.3).sum(), arguments["t"])
     assert asked == [(False, True, False, False, False, False)]
+
+
+def test_the_usual_call_adds_one_node_and_no_views(eps):
+    arguments = leaves(problem(6, 4, 3, heads=2, time="each"))
+    edges = fused(**arguments, eps=eps).grad_fn.next_functions
+    assert {id(node.variable) for node, _ in edges} == {id(a) for a in arguments.values()}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "recording.transforms_active",
+        "recording.dispatch_modes",
+        "recording.forward_mode_active",
+        "autograd.will_execute_node",
+    ],
+)
+def test_derivatives_survive_the_loss_of_a_private_name_that_only_saves_time(eps, name, monkeypatch):
+    monkeypatch.setattr(f"hjtorch._ops.{name}", _torch_private._find("no_such_name", "A feature"))
+    arguments = small(eps, "cpu")
+    (ours, w), (theirs, _) = on_one_vector(fused, arguments), on_one_vector(plain, arguments)
+    for composition in hessian, COMPOSITIONS["dual(autograd)"]:
+        assert_close(composition(ours)(w), composition(theirs)(w))

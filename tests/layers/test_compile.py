@@ -17,22 +17,18 @@ def fresh():
     torch.compiler.reset()
 
 
-def operands(eps, device):
-    a = problem(5, 4, 3, heads=2, time=1, device=device, dtype=torch.float64)
-    tensors = [a[name][None].requires_grad_() for name in ("x", "t", "p", "theta", "gamma")]
-    return *tensors, eps and tensors[0].new_full((1,), eps).requires_grad_()
-
-
 def test_opcheck(device, eps):
-    inputs = operands(eps, device)
-    torch.library.opcheck(torch.ops.hjtorch.reduce.default, inputs)
-    value, state = torch.ops.hjtorch.reduce(*inputs)
+    a = leaves(problem(5, 4, 3, heads=2, time=1, device=device, dtype=torch.float64))
+    inputs = [a[name] for name in ("x", "t", "p", "theta", "gamma")]
+    inputs.append(eps and a["x"].new_full((), eps).requires_grad_())
+    torch.library.opcheck(torch.ops.hjtorch.reduce.default, (False, False, inputs))
+    value, state = torch.ops.hjtorch.reduce(False, False, inputs)
     cotangent = torch.randn_like(value).requires_grad_()
     needs = [True] * 5 + [eps is not None]
-    torch.library.opcheck(torch.ops.hjtorch.gradient.default, (needs, *inputs, cotangent, state))
+    torch.library.opcheck(torch.ops.hjtorch.gradient.default, (False, needs, [*inputs, cotangent, state]))
     if eps:
-        tensors = [a.detach() for a in (*inputs, cotangent, *inputs)]
-        torch.library.opcheck(torch.ops.hjtorch.chunked.default, (step("curvature", [True] * 7), tensors))
+        name, tensors = step("curvature", [True] * 7), [*inputs, cotangent, *inputs]
+        torch.library.opcheck(torch.ops.hjtorch.chunked.default, (False, name, tensors))
 
 
 TRANSFORMS = {

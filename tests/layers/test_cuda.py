@@ -140,12 +140,12 @@ def test_triton_with_more_than_2_to_the_31_elements():
 
 
 @pytest.mark.parametrize("dim", [3, 40])
-def test_triton_with_more_than_65535_heads_or_clouds(eps, dim):
+def test_triton_with_more_than_65535_heads_or_batches(eps, dim):
     check(problem(2, 3, dim, heads=66_000, device="cuda"), eps)
-    clouds = problem(2 * 66_000, 3, dim, heads=66_000, device="cuda")
-    clouds["x"] = clouds["x"].view(66_000, 2, dim)
-    expected = torch.vmap(lambda a: dense(**a, eps=eps))(leaves(clouds, exact=True))
-    assert_close(torch.vmap(lambda a: fused(**a, eps=eps))(clouds), expected)
+    batches = problem(2 * 66_000, 3, dim, heads=66_000, device="cuda")
+    batches["x"] = batches["x"].view(66_000, 2, dim)
+    expected = torch.vmap(lambda a: dense(**a, eps=eps))(leaves(batches, exact=True))
+    assert_close(torch.vmap(lambda a: fused(**a, eps=eps))(batches), expected)
 
 
 @pytest.mark.parametrize("dim", [3, 40])

@@ -67,6 +67,7 @@ def test_onnx_runtime(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed torch.jit.trace")
 def test_jit_trace():
     model = Everything().requires_grad_(False)
     assert_same(torch.jit.trace(model, inputs(5)), model)

@@ -90,6 +90,32 @@ def test_nan_in_one_point_stays_there(backend, eps, sizes, name):
     assert index.min() >= 0 and index.max() < len(arguments["p"])
 
 
+@pytest.mark.parametrize("neurons", [5, 20])
+@pytest.mark.parametrize("name, gradient", [("x", "p"), ("t", "theta")])
+def test_nan_in_one_point_spoils_only_the_gradient_of_its_winner(backend, neurons, name, gradient):
+    arguments = problem(30, neurons, 3, heads=2, time="each", device=backend.device)
+    arguments[name].view(30, -1)[0, -1] = math.nan
+    index, found = max_plus(**arguments, return_indices=True)[1], gradients(arguments, None)[1][gradient]
+    spoiled = torch.nn.functional.one_hot(index[0], neurons).bool()
+    assert torch.equal(found.view(2, neurons, -1).isnan().any(-1), spoiled)
+    without = gradients(arguments | {"x": arguments["x"][1:], "t": arguments["t"][1:]}, None)[1]
+    assert_close(found[~spoiled], without[gradient][~spoiled])
+
+
+def test_a_gradient_of_zeros_that_torch_never_stores(backend, eps):
+    """The backward pass of sgn returns a tensor without memory, and that of cat takes a slice of it."""
+    arguments = leaves(problem(6, 4, 3, device=backend.device))
+    torch.cat([fused(**arguments, eps=eps), fused(**arguments, eps=eps)]).sgn().sum().backward()
+    assert not any(a.grad.any() for a in arguments.values())
+
+
+def test_a_minus_sign_that_torch_has_not_applied_yet(backend, eps):
+    arguments = problem(1, 4, 1, device=backend.device)
+    x = torch.complex(arguments["x"], -arguments["x"]).conj().imag
+    assert x.is_neg() and x.is_contiguous()
+    assert_close(fused(**arguments | {"x": x}, eps=eps), dense(**arguments, eps=eps))
+
+
 @pytest.mark.parametrize("name, neuron", [("p", 0), ("p", -1), ("gamma", 3), ("theta", -2)])
 def test_nan_in_one_neuron_reaches_every_point(backend, eps, sizes, name, neuron):
     arguments = problem(*sizes, time="each", device=backend.device)

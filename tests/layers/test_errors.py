@@ -3,11 +3,14 @@
 import math
 import subprocess
 import sys
+import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hjtorch import backend_for
+from hjtorch._ops import backends
 from hjtorch.functional import log_sum_exp
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from tests.layers.oracle import fused, problem
@@ -59,6 +62,13 @@ def test_eps_must_be_one_positive_number(eps):
         ViscousHJ(3, 4, eps=eps)
 
 
+@pytest.mark.parametrize("name", ["x", "p", "gamma", "t", "theta"])
+def test_a_numpy_array_is_named_as_such(name):
+    arguments = problem(5, 4, 3, time="each")
+    with pytest.raises(TypeError, match=rf"^{name} .* a numpy.ndarray. Use torch.as_tensor\({name}\)"):
+        fused(**arguments | {name: arguments[name].numpy()})
+
+
 def test_both_remedies_for_a_column_of_times_work():
     layer, x, t = MaxPlusHJ(3, 4), torch.randn(5, 3), torch.rand(5, 1)
     with pytest.raises(ValueError, match=r"pass t.squeeze\(-1\).* pass x\[None\]"):
@@ -97,8 +107,8 @@ def test_from_parameters_refuses_tensors_that_disagree():
 def test_without_the_extension_it_runs_on_torch_says_so_once_and_imports_little():
     script = """if True:
         import sys, torch, hjtorch
-        from hjtorch._ops import cpp
-        cpp.available = lambda: False
+        from hjtorch._ops.backends import cpp
+        cpp.instruction_sets = tuple
         layer = hjtorch.nn.ViscousHJ.from_parameters(p=torch.ones(1, 2), gamma=torch.ones(1), eps=0.1)
         x = torch.ones(3, 2)
         (layer(x) + layer.momentum(x).sum()).sum().backward()
@@ -109,3 +119,33 @@ def test_without_the_extension_it_runs_on_torch_says_so_once_and_imports_little(
     )
     assert done.stdout == "torch [1.0, 1.0, 1.0] set()\n"
     assert done.stderr.count("runs on plain torch") == 1
+
+
+def test_on_windows_the_warning_does_not_advise_a_compiler(monkeypatch):
+    monkeypatch.setattr(backends.cpp, "instruction_sets", tuple)
+    monkeypatch.setattr(backends.sys, "platform", "win32")
+    with pytest.warns(UserWarning, match="install hjtorch under WSL"):
+        assert backends._on_cpu.__wrapped__().NAME == "torch"
+
+
+@pytest.mark.parametrize("lacks", [None, "Python.h", "a compiler"])
+def test_a_gpu_on_which_triton_cannot_start_runs_on_torch_and_says_so_once(lacks, monkeypatch, request):
+    triton = pytest.importorskip("triton")
+
+    class Driver:
+        @property
+        def active(self):  # Triton compiles its driver here.
+            if lacks == "Python.h":
+                raise subprocess.CalledProcessError(1, "gcc")
+            return SimpleNamespace(get_current_target=lambda: None)
+
+    monkeypatch.setattr(triton.runtime, "driver", Driver())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setenv("CC", "" if lacks == "a compiler" else "gcc")
+    monkeypatch.setenv("PATH", "")
+    backends._triton_if_it_starts.cache_clear()
+    request.addfinalizer(backends._triton_if_it_starts.cache_clear)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        names = {backends._on_cuda.__wrapped__(device).NAME for device in (0, 1)}
+    assert names == {"torch" if lacks else "triton"}
+    assert sum("needs a C compiler and Python.h" in str(warning.message) for warning in caught) == bool(lacks)

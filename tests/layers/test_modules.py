@@ -239,3 +239,22 @@ def test_a_stack_of_layers_trains_as_well_as_a_relu_network(name):
     ours = test_error(BUILDERS[name](4, 4, heads=16), BUILDERS[name](16, 4, heads=16))
     relu = test_error(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 16), nn.ReLU())
     assert ours < 0.1 * y.var() and ours < 1.5 * relu
+
+
+def test_results_can_be_changed_in_place_and_share_no_memory_with_the_parameters(build):
+    for heads in None, 2:
+        layer = build(3, 4, heads=heads)
+        before = layer.p.clone()
+        for method in "momentum", "time_derivative", *["laplacian"] * bool(layer.eps):
+            getattr(layer, method)(torch.ones(3)).mul_(0).sum().backward()
+        assert torch.equal(layer.p, before) and not layer.p.grad.any()
+
+
+def test_a_frozen_layer_stays_in_the_graph_of_x(build):
+    assert build(3, 4).requires_grad_(False).momentum(torch.ones(3, requires_grad=True)).requires_grad
+
+
+def test_batched_gradients_that_are_recorded(build):
+    layer, x = build(3, 4), torch.randn(6, 3)
+    jacobian = torch.autograd.functional.jacobian(layer, x, create_graph=True, vectorize=True)
+    assert_close(jacobian.sum(0), layer.momentum(x))

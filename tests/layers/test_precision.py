@@ -1,12 +1,16 @@
 """Products keep float32's precision whatever the program allows, and its settings come back as they were."""
 
+import copy
 import threading
 
 import pytest
 import torch
 from torch.backends import cuda, cudnn, mkldnn
 
+from hjtorch._ops.backends import using
 from hjtorch._precision import full_precision, matmul
+from hjtorch.nn import LogSumExpHJ, MaxPlusHJ
+from tests.layers.oracle import assert_close
 from tests.layers.tf32 import tf32
 
 PRODUCTS, CONVOLUTIONS = (cuda.matmul, mkldnn.matmul), (cudnn.conv, cudnn.rnn, mkldnn.conv, mkldnn.rnn)
@@ -99,3 +103,46 @@ def test_both_can_be_compiled():
 
     a = torch.randn(4, 4)
     torch.testing.assert_close(torch.compile(square, fullgraph=True, backend="eager")(a), a @ a)
+
+
+def derivatives(layer, method, x, t):
+    """A quantity, its forward derivative, and its reverse derivatives of two orders."""
+    function, inputs = getattr(layer, method), [x.requires_grad_(), t.requires_grad_(), *layer.parameters()]
+    results = [function(x, t)]
+    found = [*results, torch.func.jvp(function, (x, t), (x.cos(), t.cos()))[1]]
+    for _ in range(2):
+        loss = sum(result.square().sum() for result in results)
+        results = torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
+        found += results
+    return found
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("method", ["forward", "momentum", "time_derivative", "laplacian"])
+@pytest.mark.parametrize("neurons", [5, 20])
+def test_no_derivative_of_a_layer_uses_tf32(eps, method, neurons):
+    if eps is None and method == "laplacian":
+        pytest.skip("max-plus has no Laplacian")
+    layer = LogSumExpHJ(12, neurons, eps=eps, heads=2) if eps else MaxPlusHJ(12, neurons, heads=2)
+    x, t = torch.randn(30, 12), torch.rand(30)
+    expected = derivatives(copy.deepcopy(layer).double(), method, x.double(), t.double())
+    with using("torch"), tf32("medium"):
+        found = derivatives(layer, method, x, t)
+    for a, b in zip(found, expected, strict=True):
+        assert_close(a, b)
+
+
+def test_the_emulation_reaches_the_products_inside_a_layer(monkeypatch):
+    monkeypatch.setattr("hjtorch._ops.chunked.full_precision", torch.no_grad)
+    layer, x = LogSumExpHJ(12, 5, eps=0.01), torch.randn(300, 12)
+    expected = layer.momentum(x)
+    with using("torch"), tf32():
+        assert (layer.momentum(x) - expected).abs().max() > 1e-3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_keeps_full_precision_on_many_points_and_few_neurons():
+    layer, x = LogSumExpHJ(12, 5, eps=0.01, device="cuda"), torch.randn(2**18, 12, device="cuda")
+    expected = layer.momentum(x), layer.laplacian(x)
+    PROGRAMS["high"]()
+    assert torch.equal(layer.momentum(x), expected[0]) and torch.equal(layer.laplacian(x), expected[1])

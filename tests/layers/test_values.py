@@ -139,10 +139,10 @@ def test_no_points_and_no_batch_axis(backend, eps, leading, heads):
 
 @pytest.mark.parametrize("regime", ["narrow", "wide", "long"])
 @pytest.mark.parametrize("batched", [("x", "p", "gamma", "t", "theta"), ("p",), ("gamma", "t")], ids="-".join)
-def test_clouds_through_vmap(backend, eps, sizes, batched):
-    clouds = [problem(*sizes, heads=2, time="each", device=backend.device) for _ in range(3)]
+def test_batches_through_vmap(backend, eps, sizes, batched):
+    batches = [problem(*sizes, heads=2, time="each", device=backend.device) for _ in range(3)]
     stacked = {
-        k: torch.stack([cloud[k] for cloud in clouds]) if k in batched else a for k, a in clouds[0].items()
+        k: torch.stack([batch[k] for batch in batches]) if k in batched else a for k, a in batches[0].items()
     }
     dims = {k: 0 if k in batched else None for k in stacked}
     if eps is not None:
