@@ -25,6 +25,9 @@ if X86:
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mno-avx512f", "-mtune=haswell"]
     INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
+# One build serves every Python from 3.11, except that free-threaded Python has no such stable interface.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 
 class BuildKernels(build_ext):
     """Compiles kernels.cpp for each instruction set and precision, and links them all into the module."""
@@ -53,12 +56,12 @@ setup(
             "hjtorch._ops._cpu",
             ["csrc/module.cpp"],
             depends=sorted(path.as_posix() for path in Path("csrc").glob("[a-z]*")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")] + [("HJ_X86_BUILDS", "1")] * X86,
+            define_macros=[("Py_LIMITED_API", "0x030B0000")] * STABLE_ABI + [("HJ_X86_BUILDS", "1")] * X86,
             extra_compile_args=FLAGS,
-            py_limited_api=True,
+            py_limited_api=STABLE_ABI,
             optional=os.environ.get("HJTORCH_REQUIRE_CPP") != "1",
         )
     ],
     cmdclass={"build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
 )
