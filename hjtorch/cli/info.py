@@ -2,24 +2,29 @@
 
 import argparse
 import platform
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib import import_module
 
 import torch
 
 from hjtorch import __version__, backend_for
-from hjtorch._ops import cpp
+from hjtorch._ops.backends import cpp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """This command has no options."""
 
 
+def _version(module: str) -> str:
+    """Read from the module, since its distribution may have another name, such as triton-rocm."""
+    try:
+        return import_module(module).__version__
+    except ImportError as error:
+        return "not installed" if error.name == module else f"cannot be imported: {error}"
+
+
 def run(args: argparse.Namespace) -> int:
     rows = {"hjtorch": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    rows |= {
-        name: version(name) if find_spec(name) else "not installed" for name in ("triton", "numpy", "scipy")
-    }
+    rows |= {name: _version(name) for name in ("triton", "numpy", "scipy")}
     rows["platform"] = platform.platform()
     rows["cpu backend"] = f"{backend_for(torch.empty(0))}, {torch.get_num_threads()} threads"
     rows["instruction set"] = next(iter(cpp.instruction_sets()), "none: the C++ kernels are not built")

@@ -1,4 +1,6 @@
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,3 +44,10 @@ def test_info_gives_the_backend_and_the_versions(capsys):
     assert (rows["hjtorch"], rows["torch"]) == (hjtorch.__version__, torch.__version__)
     assert rows["cpu backend"].startswith(hjtorch.backend_for(torch.empty(1)))
     assert rows["instruction set"]
+
+
+def test_info_reads_a_triton_whose_distribution_has_another_name(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.7.0+rocm"))
+    assert main(["info"]) == 0 and re.search(r"triton +3.7.0\+rocm", capsys.readouterr().out)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert main(["info"]) == 0 and re.search("triton +not installed", capsys.readouterr().out)
