@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from hjtorch._ops import cpp
+from hjtorch._ops.backends import cpp
 from hjtorch.functional import log_sum_exp, max_plus
 from tests.layers.oracle import assert_close, check, fused, leaves, problem
 
@@ -112,7 +112,8 @@ def test_gradients_of_a_neuron_that_many_points_share_do_not_drift(method, instr
         pytest.skip("the baseline seldom has a product of bytes")
     torch.manual_seed(0)
     x, t = torch.ones(20_000, 60), torch.ones(20_000)
-    p = torch.randn(400 if method == "screen" else 3, 60)
+    # With fewer neurons, the cost model for AVX-512 without VNNI would not choose the screen.
+    p = torch.randn(1200 if method == "screen" else 3, 60)
     p[1] = 6
     neurons = leaves({"p": p, "theta": torch.zeros(len(p)), "gamma": torch.zeros(len(p))})
     with cpp.using(methods=[method]) as settings:
