@@ -10,60 +10,63 @@ import torch
 from torch import Tensor
 
 from hjtorch import pde
-from hjtorch.fitting._max_plus import normal_equations, winners
-from hjtorch.fitting._samples import Frame, Samples
+from hjtorch.fitting._max_plus_descent import normal_equations, winners
+from hjtorch.fitting._samples import Coordinates, Samples, identity
 from hjtorch.nn import MaxPlusHJ
 
 
-def _violations(frame: Frame, planes: Tensor) -> tuple[Tensor, Tensor]:
-    """gamma - J*(p) [m], and its gradient in the planes at the k neurons where it is not 0, [k, m, d]."""
-    p, _, gamma = frame.parameters(planes)
+def _violations(coordinates: Coordinates, neurons: Tensor) -> tuple[Tensor, Tensor]:
+    """gamma - J*(p) [m], and its gradient in the neurons at the k neurons where it is not 0, [k, m, d]."""
+    p, _, gamma = coordinates.parameters(neurons)
     layer = MaxPlusHJ.from_parameters(p=p, gamma=gamma)
     cuts = []
     with torch.enable_grad():
         excess = layer.gamma - pde.conjugate(layer, layer.p)
-        for i in (excess > 1e-9 * frame.unit).nonzero()[:, 0]:
+        for i in (excess > 1e-9 * coordinates.unit).nonzero()[:, 0]:
             by_p, by_gamma = torch.autograd.grad(excess[i], (layer.p, layer.gamma), retain_graph=True)
-            cuts.append(by_p @ frame.basis[:, : frame.dim].T - by_gamma[:, None] * frame.basis[:, -1])
-    return excess.detach().clamp(min=0), torch.stack(cuts) if cuts else planes[None][:0]
+            cuts.append(
+                by_p @ coordinates.basis[:, : coordinates.dim].T
+                - by_gamma[:, None] * coordinates.basis[:, -1]
+            )
+    return excess.detach().clamp(min=0), torch.stack(cuts) if cuts else neurons[None][:0]
 
 
-def _constrained_step(data: Samples, planes: Tensor, cuts: Tensor, damping: float) -> Tensor:
-    """The least-squares planes for the present cells, subject to <cut, planes> <= 0 for every cut."""
+def _constrained_step(data: Samples, neurons: Tensor, cuts: Tensor, damping: float) -> Tensor:
+    """The least-squares neurons for the present cells, subject to <cut, neurons> <= 0 for every cut."""
     from scipy.optimize import nnls
 
-    gram, pull = normal_equations(data, planes)
-    root = torch.linalg.cholesky(gram + damping * torch.eye(planes.shape[1]).to(planes))
-    free = planes + torch.cholesky_solve(pull, root)[..., 0]
-    # In the coordinates root^T plane this projects onto a cone; the dual is non-negative least squares.
+    gram, right = normal_equations(data, neurons)
+    root = torch.linalg.cholesky(gram + damping * identity(neurons.shape[1], neurons))
+    free = neurons + torch.cholesky_solve(right, root)[..., 0]
+    # In the coordinates root^T neuron this projects onto a cone; the dual is non-negative least squares.
     normals = torch.linalg.solve_triangular(root, cuts.permute(1, 2, 0), upper=False).flatten(0, 1)
     normals = normals / normals.norm(dim=0)
     point = (root.mT @ free[..., None]).flatten()
     multipliers = nnls(normals.cpu().numpy(), point.cpu().numpy(), maxiter=100 * len(cuts))[0]
     point = point - normals @ torch.from_numpy(multipliers).to(point)
-    return torch.linalg.solve_triangular(root.mT, point.view(*planes.shape, 1), upper=True)[..., 0]
+    return torch.linalg.solve_triangular(root.mT, point.view(*neurons.shape, 1), upper=True)[..., 0]
 
 
-def constrain(data: Samples, frame: Frame, planes: Tensor) -> Tensor:
-    """The best planes found that satisfy (A2)."""
-    best, least, damping = planes, math.inf, 1e-6 * len(data) / len(planes)
-    cuts = planes[None][:0]
+def constrain(data: Samples, coordinates: Coordinates, neurons: Tensor) -> Tensor:
+    """The best neurons found that satisfy (A2)."""
+    best, least, damping = neurons, math.inf, 1e-6 * len(data) / len(neurons)
+    cuts = neurons[None][:0]
     for _ in range(15):
-        excess, new = _violations(frame, planes)
-        feasible = planes.clone()
-        feasible[:, -1] += excess / frame.unit
+        excess, new = _violations(coordinates, neurons)
+        feasible = neurons.clone()
+        feasible[:, -1] += excess / coordinates.unit
         loss = float(data.weights @ winners(data, feasible)[0].square()) / len(data)
-        done = abs(loss - least) < 1e-4 * loss or loss <= data.floor
+        done = abs(loss - least) < 1e-4 * loss or loss <= data.rounding_loss
         best, least, damping = (feasible, loss, damping) if loss < least else (best, least, 5 * damping)
-        cuts = torch.cat([new, cuts])[: 4 * len(planes)]
+        cuts = torch.cat([new, cuts])[: 4 * len(neurons)]
         if done or len(cuts) == 0:
             break
-        planes = _constrained_step(data, planes, cuts, damping)
+        neurons = _constrained_step(data, neurons, cuts, damping)
     return best
 
 
-def settle(layer: MaxPlusHJ) -> tuple[MaxPlusHJ, Tensor]:
-    """Undo what rounding to the layer's dtype did to the assumptions. Gives the old indices too."""
+def repair(layer: MaxPlusHJ) -> tuple[MaxPlusHJ, Tensor]:
+    """Restore the assumptions after rounding to the layer's dtype. Also gives the indices that are kept."""
     kept = torch.arange(layer.neurons, device=layer.p.device)
     while True:
         layer.gamma.copy_(torch.minimum(layer.gamma, pde.conjugate(layer, layer.p)))

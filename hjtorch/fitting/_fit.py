@@ -1,4 +1,4 @@
-"""`fit`, and the account that it gives."""
+"""`fit` and its result."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from hjtorch.fitting import _inputs, _stages
-from hjtorch.fitting._inputs import Array, Inputs
-from hjtorch.fitting._log_sum_exp import softmax
-from hjtorch.fitting._max_plus import normal_equations, winners
-from hjtorch.fitting._samples import Frame, Net, Samples, standardise
+from hjtorch._inputs.chunks import chunks
+from hjtorch._precision import full_precision
+from hjtorch.fitting import _arguments, _stages
+from hjtorch.fitting._arguments import Array, Inputs
+from hjtorch.fitting._gauss_newton import softmax
+from hjtorch.fitting._max_plus_descent import normal_equations, winners
+from hjtorch.fitting._samples import Coordinates, Net, Samples, standardise
 from hjtorch.fitting._search import Search
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 
@@ -70,28 +72,28 @@ def _unidentified(data: Samples, net: Net) -> Tensor:
     """A mask of the neurons with no more equations than unknowns, or whose samples span too little."""
     per_sample = data.equations / len(data)
     if net.size == 1:
-        return net.planes.new_zeros(1, dtype=torch.bool)
-    few = 20 * net.planes.numel()
-    if len(data) > 4 * few and not (doubtful := _unidentified(data[:few], net)).any():
-        return doubtful
+        return net.neurons.new_zeros(1, dtype=torch.bool)
+    few = 20 * net.neurons.numel()
+    if len(data) > 4 * few and not (undetermined := _unidentified(data[:few], net)).any():
+        return undetermined
     if net.eps:
-        weights = (softmax(data.z[part] @ net.planes.T, net.eps) for part in data.chunks(net.size))
+        weights = (softmax(data.z[part] @ net.neurons.T, net.eps) for part in chunks(data.rows, net.size))
         first, second = torch.stack([torch.stack([w.sum(0), w.square().sum(0)]) for w in weights]).sum(0)
         return (per_sample * first.square() <= data.rank * second) | (second < net.loss)
-    samples = winners(data, net.planes)[1].bincount(minlength=net.size)
-    rank = torch.linalg.matrix_rank(normal_equations(data, net.planes)[0], rtol=1e-13, hermitian=True)
+    samples = winners(data, net.neurons)[1].bincount(minlength=net.size)
+    rank = torch.linalg.matrix_rank(normal_equations(data, net.neurons)[0], rtol=1e-13, hermitian=True)
     return (per_sample * samples <= data.rank) | (rank < data.rank)
 
 
-def _dtype(inputs: Inputs, frame: Frame, data: Samples, net: Net) -> torch.dtype:
-    """That of x, unless float32 would drown the fit in a large offset, such as that of a time stamp."""
-    offset = frame.parameters(net.planes)[2].abs().median() + inputs.values.abs().mean()
-    harmless = frame.unit * (1e-4 + 0.1 * math.sqrt(net.loss) + 4 * math.sqrt(data.floor))
+def _dtype(inputs: Inputs, coordinates: Coordinates, data: Samples, net: Net) -> torch.dtype:
+    """That of x, unless float32 cannot hold the fit beside a large offset, such as a time stamp's."""
+    offset = coordinates.parameters(net.neurons)[2].abs().median() + inputs.values.abs().mean()
+    harmless = coordinates.unit * (1e-4 + 0.1 * math.sqrt(net.loss) + 4 * math.sqrt(data.rounding_loss))
     return torch.float64 if offset * torch.finfo(inputs.dtype).eps / 2 > harmless else inputs.dtype
 
 
-def _layer(inputs: Inputs, frame: Frame, planes: Tensor, eps: float, viscous: bool) -> Layer:
-    p, theta, gamma = (part.to(inputs.dtype) for part in frame.parameters(planes))
+def _layer(inputs: Inputs, coordinates: Coordinates, neurons: Tensor, eps: float, viscous: bool) -> Layer:
+    p, theta, gamma = (part.to(inputs.dtype) for part in coordinates.parameters(neurons))
     if viscous:
         return ViscousHJ.from_parameters(p=p, gamma=gamma, eps=eps)
     theta = theta if inputs.times > 1 else theta.sum(1)
@@ -145,48 +147,56 @@ def fit(
     """
     from tqdm.auto import tqdm
 
-    device = x.device.type if isinstance(x, Tensor) else "cpu"
     line = "Fitting: {n} steps in {elapsed}{postfix}"
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device, enabled=False),
+        full_precision(),
+        torch.autocast(_arguments.working_device(x).type, enabled=False),
         tqdm(bar_format=line, delay=_QUIET_SECONDS, leave=False, disable=not progress) as bar,
     ):
-        inputs = _inputs.read(x, values, t, weights, gradients)
+        inputs = _arguments.read(x, values, t, weights, gradients)
         eps = eps.item() if isinstance(eps, Tensor) else eps
         _check_options(neurons, eps, viscous, enforce_assumptions, inputs.times)
         random = torch.Generator().manual_seed(int(seed))
-        data, frame = standardise(inputs, viscous, random)
+        data, coordinates = standardise(inputs, viscous, random)
         _check_count(inputs, data, neurons)
         steps = []
 
         def report(net: Net) -> None:
             steps.append(net.steps)
-            bar.set_postfix_str(f"{net.size} neurons, error {frame.unit * net.loss**0.5:.3g}", refresh=False)
+            bar.set_postfix_str(
+                f"{net.size} neurons, error {coordinates.unit * net.loss**0.5:.3g}", refresh=False
+            )
             bar.update(net.steps)
 
         search = Search(data, random, report, learn_eps=eps == "learn")
-        smoothing = None if eps is None else 0.0 if eps == "learn" else float(eps) / frame.unit
+        smoothing = None if eps is None else 0.0 if eps == "learn" else float(eps) / coordinates.unit
         start, losses = _stages.choose_size(search, smoothing) if neurons == "auto" else (None, {})
         limit = start.size if start else int(neurons)
         search, net = _stages.solve(search, limit, smoothing, start, patience=4)
-        net = _stages.polish(search, net)
-        eps = frame.unit * net.eps if eps in (None, "learn") else float(eps)
-        inputs = inputs._replace(dtype=_dtype(inputs, frame, data, net))
+        net = _stages.converge(search, net)
+        eps = coordinates.unit * net.eps if eps in (None, "learn") else float(eps)
+        inputs = inputs._replace(dtype=_dtype(inputs, coordinates, data, net))
 
         layer: Layer
         if enforce_assumptions:
-            from hjtorch.fitting._assumptions import constrain, settle
+            from hjtorch.fitting._assumptions import constrain, repair
 
-            planes = constrain(search.data, frame, net.planes)
-            layer, kept = settle(_layer(inputs, frame, planes, eps, viscous))  # type: ignore[arg-type]
-            doubtful = _unidentified(search.data, net._replace(planes=planes[kept]))
+            constrained = constrain(search.data, coordinates, net.neurons)
+            layer = _layer(inputs, coordinates, constrained, eps, viscous)
+            layer, kept = repair(layer)  # type: ignore[arg-type]
+            undetermined = _unidentified(search.data, net._replace(neurons=constrained[kept]))
         else:
-            spares = net.planes[:1].repeat(0 if start else limit - net.size, 1)
+            spares = net.neurons[:1].repeat(0 if start else limit - net.size, 1)
             spares[:, -1] -= 1 + 50 * net.eps
-            layer = _layer(inputs, frame, torch.cat([net.planes, spares]), eps, viscous)
-            doubtful = torch.nn.functional.pad(_unidentified(search.data, net), (0, len(spares)), value=True)
-        held_out = {size: frame.unit * math.sqrt(loss) for size, loss in sorted(losses.items())}
-        unidentified = tuple(doubtful.nonzero()[:, 0].tolist())
-        return Fit(layer, _rms_error(inputs, layer), sum(steps), unidentified, held_out)
+            layer = _layer(inputs, coordinates, torch.cat([net.neurons, spares]), eps, viscous)
+            undetermined = torch.nn.functional.pad(
+                _unidentified(search.data, net), (0, len(spares)), value=True
+            )
+        held_out = {size: coordinates.unit * math.sqrt(loss) for size, loss in sorted(losses.items())}
+        unidentified = tuple(undetermined.nonzero()[:, 0].tolist())
+        error = _rms_error(inputs, layer)
+        if inputs.dtype == torch.float32:  # A float64 layer stays on a device that has float64.
+            layer = layer.to(inputs.device)
+        return Fit(layer, error, sum(steps), unidentified, held_out)

@@ -113,14 +113,10 @@ def test_concave_values_get_the_best_affine_function():
     assert fit(x, -x.square(), 4).rms_error == pytest.approx(float(x.square().std(correction=0)))
 
 
-@pytest.mark.parametrize("eps", [None, "learn"])
-def test_units_and_offsets_do_not_matter(eps):
-    truth, x, t = paraboloid(3, 4, 0.2 if eps else 0.0), randn(600, 3), rand(600)
-    values = truth(x, t) + 0.02 * randn(600)
-    other = x * x.new_tensor([1e-6, 1, 1e7]) + x.new_tensor([1e-4, -500, 0]), 3600 * t + 1e5
-    first = fit(x, values, 4, t=t, eps=eps).layer(x, t)
-    second = fit(other[0], 1e-9 * values + 1e-7, 4, t=other[1], eps=eps).layer(*other)
-    torch.testing.assert_close(1e9 * (second - 1e-7), first, rtol=0, atol=1e-5)
+def test_a_column_of_times_is_one_time_for_each_sample(case):
+    truth, x, t = *case[:2], rand(600)
+    layer = fit(x, truth(x, t)[:, None], 4, t=t[:, None]).layer
+    assert layer.theta.shape == (4,) and truth.error(layer, timed=True) < 1e-8
 
 
 def test_weights(case):

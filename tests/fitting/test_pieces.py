@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from hjtorch.fitting import _inputs, _log_sum_exp
-from hjtorch.fitting._max_plus import cell_moments
+from hjtorch.fitting import _arguments
+from hjtorch.fitting._gauss_newton import GaussNewton
+from hjtorch.fitting._max_plus_descent import cell_moments
 from hjtorch.fitting._samples import Net, standardise
 from tests.fitting.nets import rand, randn
 
@@ -18,19 +19,19 @@ def test_cell_moments_with_empty_and_unequal_cells(count, device):
 @pytest.mark.parametrize("viscous", [False, True])
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_the_curvature_is_the_gauss_newton_matrix(viscous, with_gradients):
-    inputs = _inputs.read(
+    inputs = _arguments.read(
         randn(40, 2), randn(40), rand(40), rand(40), randn(40, 2) if with_gradients else None
     )
     data, _ = standardise(inputs, viscous, torch.Generator().manual_seed(0))
-    project = data.viscous.project if viscous else lambda planes: planes
-    planes, eps = project(randn(3, 4)), 0.7
+    project = data.viscous.project if viscous else lambda neurons: neurons
+    neurons, eps = project(randn(3, 4)), 0.7
 
     def outputs(step):
-        moved, heat = project(planes + step[:-1].view(3, 4)), eps * step[-1].exp()
-        scores = data.z @ moved.T / heat
-        columns = [heat * scores.logsumexp(1), scores.softmax(1) @ moved @ data.slopes]
+        moved, new_eps = project(neurons + step[:-1].view(3, 4)), eps * step[-1].exp()
+        scores = data.z @ moved.T / new_eps
+        columns = [new_eps * scores.logsumexp(1), scores.softmax(1) @ moved @ data.to_gradient]
         return (torch.column_stack(columns[: 1 + with_gradients]) * data.weights.sqrt()[:, None]).flatten()
 
     jacobian, step = torch.func.jacrev(outputs)(0 * randn(13)), randn(13)
-    curvature = _log_sum_exp._Curvature(data, Net(planes, eps, 0.0, data.values), learn=True, dense=True)
+    curvature = GaussNewton(data, Net(neurons, eps, 0.0, data.values), learn_eps=True, dense=True)
     torch.testing.assert_close(curvature.product(step), jacobian.T @ (jacobian @ step))

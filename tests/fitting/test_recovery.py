@@ -46,8 +46,8 @@ def test_a_rare_smooth_neuron_in_many_dimensions(seed):
     truth, x = paraboloid(12, 5, 0.03), randn(2000, 12)
     truth.p[0] *= 2
     lead = truth.scores(x)[:, 0] - truth.scores(x)[:, 1:].amax(1)
-    truth.gamma[0] += lead.topk(11).values[-2:].mean()
-    assert fit(x, truth(x), 5, eps=0.03).rms_error < 1e-5
+    truth.gamma[0] += lead.topk(21).values[-2:].mean()
+    assert torch.cdist(truth.p, fit(x, truth(x), 5, eps=0.03).layer.p).amin(1).max() < 1e-5
 
 
 def test_a_neuron_with_one_sample_is_reported():

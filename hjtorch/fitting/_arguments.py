@@ -22,13 +22,19 @@ class Inputs(NamedTuple):
     dim: int
     rounding: Tensor  # [n + times + 1]: the relative precision in which each column, and the values, came
     dtype: torch.dtype  # for the layer
+    device: torch.device  # for the layer
 
     @property
     def times(self) -> int:
         return self.columns.shape[1] - self.dim
 
 
-def _tensor(name: str, array: Array, device: torch.device | None = None) -> Tensor:
+def working_device(x: Array) -> torch.device:
+    """The device of x, if it has float64. Apple's does not."""
+    return x.device if isinstance(x, Tensor) and not x.is_mps else torch.device("cpu")
+
+
+def _tensor(name: str, array: Array, device: torch.device) -> Tensor:
     if not isinstance(array, Tensor):
         if np.ma.is_masked(array):
             raise ValueError(f"{name} must have no masked entries. Drop those samples.")
@@ -38,7 +44,8 @@ def _tensor(name: str, array: Array, device: torch.device | None = None) -> Tens
         array = torch.from_numpy(numbers.astype(numbers.dtype.newbyteorder("="), order="C"))
     if array.is_complex():
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}. Pass its real part.")
-    array = array.detach().to(device, None if array.is_floating_point() else torch.float64)
+    array = array.detach().to(device)
+    array = array if array.is_floating_point() else array.double()
     if not array.sum().isfinite() and (bad := (~array.isfinite()).nonzero()).shape[0]:
         raise ValueError(
             f"{name} must be finite, got NaN or infinite entries: {len(bad)} in all, the first at index "
@@ -61,7 +68,8 @@ def _rows(name: str, array: Tensor, batch: torch.Size, width: int | None) -> Ten
 
 
 def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradients: Array | None) -> Inputs:
-    x = _tensor("x", x)
+    device = x.device if isinstance(x, Tensor) else torch.device("cpu")
+    x = _tensor("x", x, working_device(x))
     if x.ndim == 1:
         x = x[:, None]
     if x.ndim == 0 or x.numel() == 0:
@@ -96,7 +104,7 @@ def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradie
                 "Use 1 / variance, or 0 to leave a sample out."
             )
         kept = weights > 0
-        columns, values, weights = columns[kept], values[kept], weights[kept]
+        columns, values, weights = columns[kept], values[kept], weights[kept] / weights.max()
         gradients = None if gradients is None else gradients[kept]
     sizes = torch.cat([columns.abs().amax(0), values.abs().amax(0, keepdim=True)])
     if len(wild := sizes[(sizes > _LARGEST) | ((sizes < 1 / _LARGEST) & (sizes > 0))]):
@@ -104,4 +112,4 @@ def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradie
             f"the values and each column of x and t must have a scale of {1 / _LARGEST:g} to {_LARGEST:g}, "
             f"got {wild[0]:g}. Change the units."
         )
-    return Inputs(columns, values, weights, gradients, dim, rounding, wide[0])
+    return Inputs(columns, values, weights, gradients, dim, rounding, wide[0], device)
