@@ -18,6 +18,7 @@ class IntegratedRiccatiHJ(RiccatiQueries):
     torch.compile, torch.export and ONNX. It has no parameters, and raises an error once the net that it came
     from has changed. A saved, copied or exported one is independent of that net.
 
+    >>> import torch
     >>> from hjtorch.nn import RiccatiHJ
     >>> one, zero = torch.ones(1, 1), torch.zeros(1, 1)
     >>> net = RiccatiHJ.from_parameters(G=one[None], a=zero, b=zero[0], B=one, horizon=1.0)
