@@ -184,18 +184,26 @@ def winners_change(inputs: Inputs, index: Tensor, *parts: Any) -> list[Tensor]:
     return [change]
 
 
-# The last two functions are for export, so they use only operators that ONNX has.
+# The remaining functions serve export, so they use only operators that ONNX has.
+
+
+def _shifted(s: Tensor, eps: Any) -> tuple[Tensor, Tensor]:
+    """The largest score, and the exponents relative to it. s / eps alone could overflow."""
+    top = s.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+    return top.squeeze(-1), (s - top) / eps
 
 
 def value(inputs: Inputs) -> tuple[Tensor, Any]:
     """The value, and for max-plus the winner."""
-    s, eps = scores(inputs), inputs.eps
-    return s.max(-1) if eps is None else (eps * (s / eps).logsumexp(-1), None)
+    if inputs.eps is None:
+        return scores(inputs).max(-1)
+    top, z = _shifted(scores(inputs), inputs.eps)
+    return top + inputs.eps * z.logsumexp(-1), None
 
 
 def average(inputs: Inputs, parameter: Tensor) -> Tensor:
     """The winner's row of `parameter` [C, H, m, k], or the rows' mean under the softmax weights."""
-    s, eps = scores(inputs), inputs.eps
-    if eps is None:
-        return of_winners(parameter, s.argmax(-1))
-    return ((s / eps).softmax(-1).transpose(1, 2) @ parameter).transpose(1, 2)
+    if inputs.eps is None:
+        top, index = value(inputs)
+        return of_winners(parameter, index) * top.detach().clamp(1, 1)[..., None]  # NaN stays NaN.
+    return (_shifted(scores(inputs), inputs.eps)[1].softmax(-1).transpose(1, 2) @ parameter).transpose(1, 2)

@@ -57,6 +57,21 @@ def test_torch_export_emits_only_torch_operators(strict):
     assert_same(program.module(), model)
 
 
+def test_an_exported_layer_stays_finite_at_tiny_eps_and_shows_nan():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.smooth, self.sharp = LogSumExpHJ(3, 6, eps=1e-36), MaxPlusHJ(3, 6)
+
+        def forward(self, x):
+            return self.smooth(x), self.smooth.momentum(x), self.sharp.momentum(x)
+
+    model, x = Both(), 1e5 * torch.randn(5, 3)
+    x[0, 0] = torch.nan
+    for actual, expected in zip(torch.export.export(model, (x,)).module()(x), model(x), strict=True):
+        assert_close(actual, expected)
+
+
 def test_onnx_runtime(tmp_path):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")
