@@ -10,6 +10,7 @@ import torch
 
 import hjtorch
 from bench.measure import Table, peak_megabytes, time_call
+from hjtorch.functional import log_sum_exp, max_plus
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ
 
 EPS = 0.1
@@ -43,7 +44,7 @@ class Eager:
         return self.scores(x, t).argmax(-1)
 
     def laplacian(self, x, t):
-        """The form that does not cancel."""
+        """From distances to the mean. The shorter E|p|^2 - |E p|^2 loses its digits to cancellation."""
         w = (self.scores(x, t) / self.eps).softmax(-1)
         distances = torch.cdist(w @ self.p, self.p, compute_mode="donot_use_mm_for_euclid_dist")
         return (w * distances.square()).sum(-1) / self.eps
@@ -92,6 +93,23 @@ def compare(table, job, op, shape, device, budget):
     table.add(**row, error=error, backend=hjtorch.backend_for(x))
 
 
+def host_time(table, op, device, budget):
+    """Forward and backward on one point, so that the time is all Python's and autograd's."""
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in ((1, 8), (64, 8), (64,))]
+    grad = torch.ones(1, device=device)
+
+    def eager(x, p, gamma):
+        s = torch.addmm(gamma, x, p.T, beta=-1)
+        return s.max(-1).values if op == "max_plus" else s.logsumexp(-1)
+
+    ours = max_plus if op == "max_plus" else partial(log_sum_exp, eps=1.0)
+    calls = [lambda f=f: torch.autograd.grad(f(*leaves), leaves, grad) for f in (ours, eager)]
+    us, eager_us = (1e6 * time_call(call, device, budget).median for call in calls)
+    table.add(
+        job="host_time", op=op, points=1, neurons=64, dim=8, us=us, eager_us=eager_us, speedup=eager_us / us
+    )
+
+
 def memory(op, shape, device):
     """Megabytes beyond the inputs, once the code paths are loaded."""
     points, neurons, dim = shape
@@ -114,6 +132,7 @@ def main():
             megabytes = memory(op, shape, options.device)
             table.add(job="memory", op=op, points=shape[0], neurons=shape[1], dim=shape[2], mb=megabytes)
         if options.only in (None, "latency"):
+            host_time(table, op, options.device, budget)
             for job, shape in (value, (1, 16, 2)), (value, (1, 64, 8)), (gradient, (64, 32, 4)):
                 compare(table, job, op, shape, options.device, budget)
         if options.only in (None, "derivatives"):
