@@ -75,9 +75,8 @@ def check(
     if time_is_tensor and t.ndim == 0:
         t = _scalar("t", t, x)
     for a in (p, gamma) if theta is None else (p, gamma, theta, t) if time_is_tensor else (p, gamma, theta):
-        if not (
-            isinstance(a, Tensor) and a.dtype is dtype and (a.is_cpu if on_cpu else a.device == x.device)
-        ):
+        same_device = isinstance(a, Tensor) and (a.is_cpu if on_cpu else a.device == x.device)
+        if not same_device or a.dtype is not dtype:
             x, p, gamma, t, theta = _reconcile(x, p, gamma, t, theta)
             break
 
@@ -90,7 +89,8 @@ def check(
         eps = _smoothing(eps, x, traced)
 
     inputs = tuple.__new__(Inputs, (x, t, p, theta, gamma, eps))  # Twice as fast as Inputs(...).
-    if theta is None if t is None else type(t) is float and theta_shape == gamma_shape and not time_per_point:
+    no_time = t is None and theta is None
+    if no_time or (type(t) is float and theta_shape == gamma_shape and not time_per_point):
         return inputs, sizes
     inputs = _place_time(inputs, traced, time_per_point)
     return inputs, sizes_of(inputs)

@@ -40,7 +40,7 @@ def _draw(solution: MaxPlusHJ, path: Path) -> None:
     from matplotlib.colors import LinearSegmentedColormap
     from matplotlib.figure import Figure
 
-    # On the plane x = sites @ u - |sites|^2 / 2, x_k is largest near site k, a seed of a sunflower.
+    # On the plane x = sites @ u - |sites|^2 / 2, x_k is largest near site k. The sites form a spiral.
     k = torch.arange(DIM).to(solution.p)
     angle = k * math.pi * (3 - math.sqrt(5))
     sites = 1.15 * ((k + 0.5) / DIM).sqrt()[:, None] * torch.stack([angle.cos(), angle.sin()], 1)

@@ -1,4 +1,4 @@
-"""Pruning and screening give the answers of brute force, and stand aside where they would not pay."""
+"""Pruning and screening give the answers of brute force, and are not used where they would be slower."""
 
 import math
 
@@ -48,7 +48,7 @@ def results(arguments, eps, methods):
 
 
 def compare(arguments, eps, method):
-    """Hold the method to the brute force that sums in its order: max-plus bit for bit. Returns what ran."""
+    """Compare with the brute force that sums in the same order, max-plus bit for bit. Returns what ran."""
     brute = "tiles" if method == "prune" else "rows"
     found, used = results(arguments, eps, [method, brute])
     expected, _ = results(arguments, eps, [brute])
@@ -61,7 +61,7 @@ def compare(arguments, eps, method):
 
 
 def near_equal(x, p, gamma):
-    """Fours of neurons that are the same, or apart in the last bits."""
+    """Groups of four neurons that are equal, or differ in their last bits."""
     quarter = len(p) // 4
     for k, change in enumerate([0, 1e-7, 1e-5], 1):
         p[k * quarter : (k + 1) * quarter] = p[:quarter] * (1 + change * torch.randn_like(p[:quarter]))

@@ -339,7 +339,8 @@ def test_gradients_that_were_not_asked_for_are_not_computed(time, monkeypatch):
 
 def test_the_usual_call_adds_one_node_and_no_views(eps):
     arguments = leaves(problem(6, 4, 3, heads=2, time="each"))
-    edges = fused(**arguments, eps=eps).grad_fn.next_functions
+    value = fused(**arguments, eps=eps)
+    edges = value.grad_fn.next_functions
     assert {id(node.variable) for node, _ in edges} == {id(a) for a in arguments.values()}
 
 
