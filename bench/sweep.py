@@ -54,7 +54,7 @@ def method(name):
     return job
 
 
-def clouds(eps, count):
+def batches(eps, count):
     x, p, gamma = torch.randn(count, 64, 8), torch.randn(count, 64, 8), torch.randn(count, 64)
 
     def plain():
@@ -92,7 +92,7 @@ def layers() -> Iterator[Case]:
             for job in jobs:
                 build = partial(layer_job, job, op, axis, **shape)
                 yield Case(f"{op} {job.__name__}{label}", axis, small, usual, build)
-        yield Case(f"{op} under vmap", "clouds", 2, 64, partial(clouds, 0.1 * (op != "max_plus")))
+        yield Case(f"{op} under vmap", "batches", 2, 64, partial(batches, 0.1 * (op != "max_plus")))
     yield Case("MaxPlusHJ, three times", "points", 32, 1000, without_autograd(several_times))
     yield Case("ViscousHJ", "points", 32, 1000, without_autograd(viscous))
 

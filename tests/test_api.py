@@ -74,7 +74,7 @@ print(*{"scipy", "matplotlib", "torchvision", "triton", "torch._dynamo"} & set(s
 def test_imports_point_one_way(part):
     package = Path(hjtorch.__file__).parent
     allowed = {part} if part == "optim" else {*ORDER[ORDER.index(part) :], "optim"}
-    files = [*package.glob(f"{part}/*.py"), *package.glob(f"{part}.py")]
+    files = [*package.glob(f"{part}/**/*.py"), *package.glob(f"{part}.py")]
     assert files
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
@@ -82,3 +82,38 @@ def test_imports_point_one_way(part):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 paths = [f"{prefix}{alias.name}.".split(".") for alias in node.names]
                 assert {path[1] for path in paths if path[0] == "hjtorch"} & {*ORDER} <= allowed, file
+
+
+def dotted_names():
+    """Each source file, with every name in it that is imported or reached from an imported one, in full."""
+    package = Path(hjtorch.__file__).parent
+    for file in {*package.rglob("*.py"), *package.glob("kernels/*.py")}:
+        nodes, bound = list(ast.walk(ast.parse(file.read_text()))), {}
+        for node in nodes:
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                bound[alias.asname or alias.name] = name
+                yield file.relative_to(package), name.split(".")
+        for node in nodes:
+            if isinstance(node, ast.Attribute):
+                first, *rest = ast.unparse(node).split(".")
+                if first in bound and all(part.isidentifier() for part in rest):
+                    yield file.relative_to(package), [*bound[first].split("."), *rest]
+
+
+def is_private(part):
+    return part.startswith("_") and not part.endswith("__")
+
+
+def test_private_names_of_torch_stay_in_one_file():
+    users = {str(file) for file, name in dotted_names() if name[0] == "torch" and any(map(is_private, name))}
+    assert users == {"_torch_private.py"}
+
+
+def test_no_package_imports_the_private_modules_of_another():
+    """Those directly under hjtorch, such as _ops and _inputs, are shared."""
+    assert [
+        (str(file), ".".join(name))
+        for file, name in dotted_names()
+        if name[0] == "hjtorch" and name[2:] and is_private(name[2]) and name[1] != file.parts[0]
+    ] == []
