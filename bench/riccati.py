@@ -36,7 +36,7 @@ def rendezvous() -> dict[str, Any]:
 
 
 def scipy_solution(A: Tensor, B: Tensor, C: Tensor, factor: Callable[[float], float]) -> Tensor:
-    """P(0) from P(1) = 0 by LSODA, scipy's quickest stiff method here, given the Jacobian."""
+    """P(0) from P(1) = 0 by scipy's LSODA, which is given the Jacobian."""
     n, drift, steering, cost = len(A), A.numpy(), (B @ B.T).numpy(), C.numpy()
 
     def rate(to_go: float, flat: np.ndarray) -> np.ndarray:
@@ -52,11 +52,11 @@ def scipy_solution(A: Tensor, B: Tensor, C: Tensor, factor: Callable[[float], fl
 
 
 def stiff(table: Table, device: str, quick: bool) -> None:
-    """One state at t = 0. Where A varies, it is multiplied by 1 + sin(3 t) / 2."""
+    """One state at t = 0. A is multiplied by 1 + sin(w t) / 2."""
     for name, problem in ("motor", motor()), ("heat", heat(10 if quick else 50)):
-        for varies in False, True:
+        for w in 0, 3, 9:
             A, n = torch.nn.Parameter(problem["A"].to(device)), len(problem["A"])
-            drift = (lambda t, A=A: A * (1 + torch.sin(3 * t) / 2)) if varies else A
+            drift = (lambda t, A=A, w=w: A * (1 + torch.sin(w * t) / 2)) if w else A
             terminal = {"G": torch.zeros(1, n, n), "a": torch.zeros(1, n), "b": torch.zeros(1)}
             net = RiccatiHJ.from_parameters(**terminal, **problem | {"A": drift}, horizon=1.0).to(device)
             x = torch.ones(n, device=device)
@@ -67,12 +67,12 @@ def stiff(table: Table, device: str, quick: bool) -> None:
                 "megabytes": peak_megabytes(gradient, device),
             }
             start = time.perf_counter()
-            P = scipy_solution(**problem, factor=lambda t, varies=varies: 1 + varies * np.sin(3 * t) / 2)
+            P = scipy_solution(**problem, factor=lambda t, w=w: 1 + np.sin(w * t) / 2)
             row |= {
                 "scipy": time.perf_counter() - start,
                 "difference": abs(2 * value().item() / P.sum().item() - 1),
             }
-            table.add(case=name, n=n, varies=varies, **row)
+            table.add(case=name, n=n, w=w, **row)
 
 
 @torch.no_grad()
