@@ -164,6 +164,8 @@ def equations() -> Iterator[Case]:
             lambda f, x: (concave(x[:, None] - f.v) + f.b).amin(-1),
         ),
         ("RiccatiHJ", 1000, lambda: riccati, 4),
+        ("RiccatiHJ.control", 1000, lambda: riccati.control, 4),
+        ("IntegratedRiccatiHJ", 1000, riccati.integrated, 4),
         ("RiccatiHJ.trajectory", 100, lambda: riccati.trajectory, 4),
         ("conjugate", 100, lambda: lambda p, _: pde.conjugate(net, p / 4), 4),
         ("hamiltonian", 100, lambda: lambda p, _: pde.hamiltonian(net, p / 4), 4),

@@ -60,3 +60,8 @@ def forward_mode_active() -> bool:
         return forward_ad._current_level >= 0
     except AttributeError:
         return _find("autograd.forward_ad._current_level", "Detecting forward mode")()
+
+
+def exporting() -> bool:
+    """Whether torch.export is tracing. In torch 2.11 the public function is true under torch.compile too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

@@ -18,8 +18,9 @@ PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 PUBLIC = {
     "hjtorch": "backend_for fit functional nn optim pde",
     "hjtorch.functional": "log_sum_exp max_plus",
-    "hjtorch.nn": """MaxPlusHJ LogSumExpHJ ViscousHJ LaxOleinikHJ ConcaveLaxOleinikHJ RiccatiHJ StableNet
-        EulerNet AntisymmetricNet VerletNet LeapfrogNet HamiltonianNet StableClassifier""",
+    "hjtorch.nn": """MaxPlusHJ LogSumExpHJ ViscousHJ LaxOleinikHJ ConcaveLaxOleinikHJ RiccatiHJ
+        IntegratedRiccatiHJ StableNet EulerNet AntisymmetricNet VerletNet LeapfrogNet HamiltonianNet
+        StableClassifier""",
     "hjtorch.pde": """conjugate hamiltonian check prune solves solve tangent_planes commute chain riemann
         entropy_solution cole_hopf inviscid_limit Solution Chain ColeHopfSolution EntropySolution Assumptions
         Verdict""",

@@ -85,3 +85,15 @@ def test_extension_file():
     threads = ctypes.c_uint32()
     ctypes.CDLL(private.EXTENSION_FILE).torch_get_num_threads(ctypes.byref(threads))
     assert threads.value == torch.get_num_threads()
+
+
+def test_exporting():
+    class Marked(torch.nn.Module):
+        def forward(self, x):
+            return x + private.exporting()
+
+    x = torch.zeros(())
+    assert torch.compile(Marked(), backend="eager", fullgraph=True)(x) == 0
+    assert all(
+        torch.export.export(Marked(), (x,), strict=strict).module()(x) == 1 for strict in (False, True)
+    )

@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from hjtorch._torch_private import exporting
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -19,7 +21,7 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_exporting():
+        if exporting():
             raise NotImplementedError(
                 f"{type(args[0]).__name__} iterates to a tolerance here, so it cannot be exported. What "
                 "exports is a finite net: MaxPlusHJ, LogSumExpHJ, ViscousHJ, the Lax-Oleinik nets, and a "

@@ -3,7 +3,7 @@
 from hjtorch.nn._affine import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.nn._classifier import StableClassifier
 from hjtorch.nn._lax_oleinik import ConcaveLaxOleinikHJ, LaxOleinikHJ
-from hjtorch.nn._riccati import RiccatiHJ
+from hjtorch.nn._riccati import IntegratedRiccatiHJ, RiccatiHJ
 from hjtorch.nn._schemes import AntisymmetricNet, EulerNet, HamiltonianNet, LeapfrogNet, VerletNet
 from hjtorch.nn._stable import StableNet
 
@@ -17,6 +17,7 @@ __all__ = [
     "LogSumExpHJ",
     "MaxPlusHJ",
     "RiccatiHJ",
+    "IntegratedRiccatiHJ",
     "StableClassifier",
     "StableNet",
     "VerletNet",

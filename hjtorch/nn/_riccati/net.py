@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hjtorch._inputs.points import check_positive
 from hjtorch._inputs.tracing import eager, readable
+from hjtorch._torch_private import exporting
 from hjtorch.nn._minimum import check_branches
 from hjtorch.nn._riccati.integrated import IntegratedRiccatiHJ
 from hjtorch.nn._riccati.paths import Trajectory, path_matrices
@@ -177,7 +178,7 @@ class RiccatiHJ(RiccatiQueries):
         return result.to(dtype).to(x.device)
 
     def _evaluate(self, quantity: Quantity, x: Tensor, t: float | Tensor) -> Tensor:
-        if torch.compiler.is_exporting():
+        if exporting():
             raise NotImplementedError(
                 "RiccatiHJ integrates in each call, so it cannot be exported. Export net.integrated() in its "
                 'place, or net.integrated("control") for the controller.'

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hjtorch._inputs.tracing import readable
+from hjtorch._torch_private import exporting
 from hjtorch.nn._riccati.problem import COEFFICIENTS
 
 _ATTRIBUTES = ("horizon", "breakpoints", *COEFFICIENTS)
@@ -61,7 +62,7 @@ class Source:
     def checked(self, tensor: Any) -> Tensor:
         """`tensor`, or an error if the net has changed. A compiled graph repeats the check in each call."""
         if self.net is not None and torch.compiler.is_dynamo_compiling():
-            return tensor if torch.compiler.is_exporting() else _checked_in_graph(tensor, self.key)
+            return tensor if exporting() else _checked_in_graph(tensor, self.key)
         if self.changed():
             raise RuntimeError(
                 "The RiccatiHJ that this table came from has changed since it was integrated. Call "
