@@ -1,10 +1,13 @@
 """What the layers, solvers and `fit` share in handling users' points and functions.
 
-points      checks of x, t and other arguments
-chunks      the memory budget, and the loop over chunks of points
-functions   calling a user's function in the solver's dtype and on its device
-gradients   the gradient of such a function, whatever autograd mode the caller is in
-convexity   testing that it is convex or concave
-settings    keeping a module's step, eps or horizon in its state dict
-tracing     behaviour under torch.compile, torch.export and torch.func
+points       checks of x, t and other arguments
+chunks       the memory budget, and the loop over chunks of points
+functions    calling a user's function in the solver's dtype and on its device
+gradients    the gradient of such a function, whatever autograd mode the caller is in
+convexity    testing that it is convex or concave, with the next three
+composition  proving that from the operations that it is made of
+curvature    searching for the lowest curvature
+regions      the sets in which that search looks
+settings     keeping a module's step, eps or horizon in its state dict
+tracing      behaviour under torch.compile, torch.export and torch.func
 """

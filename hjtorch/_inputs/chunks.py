@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hjtorch._torch_private import exporting
+
 # The most bytes in one temporary tensor. On a GPU, that is enough work to hide the cost of a launch.
 MEMORY_BUDGET = 20 * 2**20
 # A single pass over the points on a CPU is fastest in smaller chunks, which stay in its cache.
@@ -34,8 +36,8 @@ def map_chunks(
 
     Each of `others` has as many rows as `rows`, or has one row that all chunks share.
     """
-    slices = chunks(rows, width, iterative=iterative)
-    if len(slices) == 1:
+    # An exported graph has no loop, so that it can take any number of points.
+    if exporting() or len(slices := chunks(rows, width, iterative=iterative)) == 1:
         return function(rows, *others)
     parts = [function(rows[at], *(a if len(a) == 1 else a[at] for a in others)) for at in slices]
     if isinstance(parts[0], Tensor):

@@ -1,82 +1,163 @@
-"""Testing that a user's function is convex or concave."""
+"""Testing that a user's function is convex or concave.
+
+The rules of composition.py prove it for many functions. For any other we search for a counter-example: a
+chord above which the function lies. The chords are random ones, those along the lowest curvature that
+curvature.py finds, and ever shorter parts of both, in which a kink outweighs any smooth curvature. A search
+that finds nothing is evidence, and not a proof.
+"""
+
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.functions import Function, call, require_finite
+from hjtorch._inputs.chunks import budget, map_chunks
+from hjtorch._inputs.composition import prove_convexity
+from hjtorch._inputs.curvature import worst_chords
+from hjtorch._inputs.functions import Function, call, require_autograd, require_finite
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.points import describe
+from hjtorch._inputs.regions import Hull, Region
+
+# Each chord is cut into this many intervals. The two about its lowest second difference are the next chord.
+_INTERVALS = 16
+_LEVELS = 5
+_CHORDS = 192
 
 
-def chords(corners: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """Ends of long and short segments all over the hull of corners [m, n], the same on every call."""
-    count, dim = corners.shape
-    samples = max(5, min(most, 2**20 // dim))
-    samples += samples == dim  # so that a reduction over the wrong axis shows in the shape
-    generator = torch.Generator().manual_seed(0)
-    index = torch.randint(count, (2 * samples, 4), generator=generator, device="cpu").to(corners.device)
-    draws = torch.rand(2 * samples, 6, generator=generator, dtype=torch.float64, device="cpu").to(corners)
-    weights = (draws[:, :4].log() * (0.5 + 6 * draws[:, 4:5])).softmax(1)
-    ends = torch.nn.functional.embedding_bag(index, corners, per_sample_weights=weights, mode="sum")
-    start, end = ends.chunk(2)
-    # Norms and their like have their kink at the centre, which mixtures of a few corners seldom come near.
-    start[::4] = start[::4].lerp(corners.mean(0), draws[:samples:4, 5:] ** 0.25)
-    return start, start.lerp(end, draws[samples:, 5:] ** 3)
+class Counterexample(NamedTuple):
+    """A chord, and how far the function lies on the wrong side of it."""
 
-
-def bends(
-    function: Function, start: Tensor, end: Tensor, name: str, finite: bool = True
-) -> tuple[Tensor, Tensor]:
-    """How far the function lies below each chord at its middle, [B], and the rounding of that."""
-    ends = (start, (start + end) / 2, end)
-    first, middle, last = values = [call(function, at, name) for at in ends]
-    if finite:
-        require_finite(torch.cat(values), torch.cat(ends), name)
-    size = torch.stack(values).abs().nan_to_num(0, 0)
-    size = size.amax(0) + size.mean()
-    # A function may round to float32 inside, or cancel. Over very short chords that is all that bends it.
-    before, after = (call(function, ends[1].lerp(at, 2**-12), name) for at in (start, end))
-    noise = (before + after - 2 * middle).abs().nan_to_num(0, 0).max()
-    precision = 1e-6 if torch.equal(middle, middle.float().to(middle)) else 1e-12
-    rounding = torch.minimum(16 * noise + precision * size, 1e-6 * size + 1e-13)
-    return ((first + last) / 2 - middle).nan_to_num(0), rounding
+    start: Tensor
+    end: Tensor
+    height: float
 
 
 @torch.no_grad()
 def require_convexity(
-    function: Function,
-    convexity: str,
-    corners: Tensor,
-    name: str,
-    remedy: str,
-    samples: int,
-    finite: bool = True,
-) -> None:
-    """Raise if sampling the hull of `corners` shows that the function is not "convex" or "concave"."""
-    start, end = chords(corners, samples)
-    call(function, trial := start.clone(), name)
-    if not torch.equal(trial, start):
+    function: Function, convexity: str, region: Region, name: str, remedy: str, *, rounds: int = 3
+) -> bool:
+    """Raise if the function is found not to be "convex" or "concave" in the region. Returns True if proved.
+
+    With "neither", only its shape and its values are checked. On a `Hull` it must be finite. `rounds` is the
+    length of the search for the lowest curvature.
+    """
+    # With as many points as coordinates, a reduction over the wrong axis would not show in the shape.
+    points = region.chords(3 + (region.dim == 3))[0]
+    call(function, trial := points.clone(), name)
+    if not torch.equal(trial, points):
         raise ValueError(f"{name} must not change its argument, but does. Replace its in-place operations.")
-    bend, rounding = bends(function, start, end, name, finite)
     if convexity == "neither":
-        return
-    excess = (-bend if convexity == "convex" else bend) - rounding
-    if excess.max() > 0:
-        worst = int(excess.argmax())
+        return False
+    if getattr(prove_convexity(function, points, name), convexity):
+        return True
+
+    if (found := counterexample(function, convexity, region, name, rounds)) is not None:
         raise ValueError(
-            f"{name} must be {convexity}, but between {describe(start[worst])} and {describe(end[worst])} it "
-            f"lies {bend[worst].abs():.3g} {'above' if convexity == 'convex' else 'below'} its chord. "
-            f"{remedy}"
+            f"{name} must be {convexity}, but between {describe(found.start)} and {describe(found.end)} it "
+            f"lies {found.height:.3g} {'above' if convexity == 'convex' else 'below'} its chord. {remedy}"
         )
-    if convexity == "concave":
-        return
-    values, slopes = value_and_gradient(lambda points: call(function, points, name), start)
-    excess = (values + (slopes * (end - start)).sum(1) - call(function, end, name) - rounding).nan_to_num(
-        0, 0
-    )
-    if excess.max() > 0:
-        raise ValueError(
-            f"{name} must lie above the tangent planes that autograd gives, but does not at "
-            f"{describe(start[int(excess.argmax())])}. Either it is not convex, or part of it bypasses "
-            "autograd through detach, numpy or item."
-        )
+    if convexity == "convex":
+        start, end = region.chords(_count(region, 64))
+        require_autograd(function, start, name)
+        evaluate = partial(call, function, name=name)
+        _, mismatch, coarse = _measure(evaluate, start, end)
+        wrong = mismatch.nan_to_num(0, 0) > coarse + _floor(_values(evaluate, start, end))
+        if wrong.any():
+            raise ValueError(
+                f"{name} must lie above the tangent planes that autograd gives, but does not near "
+                f"{describe(start[wrong][0])}. Either it is not convex, or part of it bypasses autograd "
+                "through detach, numpy or item."
+            )
+    return False
+
+
+@torch.no_grad()
+def counterexample(
+    function: Function, convexity: str, region: Region, name: str, rounds: int = 3
+) -> Counterexample | None:
+    """A chord which shows that the function is not "convex" or "concave", if the search finds one."""
+
+    def upright(points: Tensor) -> Tensor:
+        values = call(function, points, name)
+        return values if convexity == "convex" else -values
+
+    start, end = region.chords(_count(region, _CHORDS))
+    if isinstance(region, Hull):
+        require_finite(upright(start), start, name)
+    if region.dim > 1:
+        start, end = map(torch.cat, zip((start, end), worst_chords(upright, region, rounds), strict=True))
+    floor = 0.0
+    for level in range(_LEVELS):
+        values = _values(upright, start, end)
+        floor = floor if level else _floor(values)
+        suspects = (_height(values) > 0).nonzero()[:, 0]
+        if len(suspects):
+            height, mismatch, coarse = _measure(upright, start[suspects], end[suspects])
+            # Rounding inside the function also bends it, but then its gradient does not match its values.
+            height = height.where(height > torch.fmin(8 * mismatch, coarse + floor), 0)
+            if height.max() > 0:
+                worst = suspects[height.argmax()]
+                return Counterexample(start[worst], end[worst], float(height.max()))
+        start, end = _narrow(start, end, values)
+    return None
+
+
+def _count(region: Region, most: int) -> int:
+    return min(most, max(2, budget(region.like, iterative=True) // (_INTERVALS * region.dim)))
+
+
+def _grid(start: Tensor, end: Tensor) -> Tensor:
+    """Evenly spaced points on each chord, [B * (_INTERVALS + 1), n]."""
+    shares = torch.linspace(0, 1, _INTERVALS + 1, dtype=start.dtype, device=start.device)
+    return start[:, None].lerp(end[:, None], shares[:, None]).flatten(0, 1)
+
+
+def _values(function: Function, start: Tensor, end: Tensor) -> Tensor:
+    def chunk(start: Tensor, end: Tensor) -> Tensor:
+        return function(_grid(start, end)).view(len(start), -1)
+
+    return map_chunks(chunk, start, end, width=_INTERVALS * start.shape[1], iterative=True)
+
+
+def _height(values: Tensor) -> Tensor:
+    """How far the values on each chord rise above it, beyond their own rounding. 0 if any is not finite."""
+    line = _grid(values[:, :1], values[:, -1:]).view_as(values)
+    return ((values - line).amax(1) - 1e-13 * values.abs().amax(1)).nan_to_num(0, 0, 0)
+
+
+def _floor(values: Tensor) -> float:
+    """A height that is negligible beside the change along a typical chord, or is rounding of terms near 1."""
+    return 1e-3 * float((values.amax(1) - values.amin(1)).nan_to_num(0, 0, 0).median()) + 1e-13
+
+
+def _measure(function: Function, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each chord's `_height`, how far its values and gradients disagree, and a generous bound on rounding.
+
+    Where the slope is monotone, the rise over an interval lies between those that its two end slopes give.
+    """
+
+    def chunk(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        points = _grid(start, end)
+        values, gradients = value_and_gradient(function, points)
+        values, sizes = values.view(len(start), -1), (gradients * points).abs().sum(1).view(len(start), -1)
+        sizes = sizes.nan_to_num(0, 0).amax(1)
+        rises = (gradients.view(*values.shape, -1) * (end - start)[:, None]).sum(2) / _INTERVALS
+        least, most = torch.minimum(rises[:, 1:], rises[:, :-1]), torch.maximum(rises[:, 1:], rises[:, :-1])
+        mismatch = (values.diff() - values.diff().clamp(least, most)).abs().amax(1)
+        precision = torch.where((values == values.float()).all(1), 1e-6, 1e-12)
+        coarse = 1e-3 * (values.amax(1) - values.amin(1)) + 1e-6 * sizes + precision * values.abs().amax(1)
+        return _height(values) - 1e-13 * sizes, mismatch, coarse
+
+    return map_chunks(chunk, start, end, width=_INTERVALS * start.shape[1], iterative=True)
+
+
+def _narrow(start: Tensor, end: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The part of each chord about its lowest second difference."""
+    differences = values.diff(n=2)
+    # Every other chord compares each difference with its neighbours, which finds a kink on any smooth curve.
+    differences[::2, 1:-1] = -differences[::2].diff(n=2)
+    differences[::2, 0] = differences[::2, -1] = 0
+    place = differences.nan_to_num(torch.inf, torch.inf, torch.inf).argmin(1, keepdim=True).to(start.dtype)
+    return start.lerp(end, place / _INTERVALS), start.lerp(end, (place + 2) / _INTERVALS)

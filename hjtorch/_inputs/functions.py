@@ -1,13 +1,19 @@
 """Calling a user's function in the solver's dtype and on its device, and checking what it returns."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hjtorch._inputs.gradients import recordable, recording, variable
-from hjtorch._inputs.points import describe
+from hjtorch._inputs.points import describe, in_float64
+from hjtorch._inputs.settings import Fingerprint, fingerprint
+from hjtorch._precision import full_precision
 
 Function = Callable[[Tensor], Tensor]
 
@@ -24,16 +30,27 @@ class Held(nn.Module):
 
 
 def hold(function: Function, name: str) -> nn.Module:
+    """The function as a module."""
     if not callable(function):
         raise TypeError(f"{name} must be a function of a tensor, got {type(function).__name__}.")
     return function if isinstance(function, nn.Module) else Held(function)
 
 
+def identify(function: nn.Module, dim: int) -> Fingerprint:
+    """What a state dict records of a held function of points. Stored state dicts depend on these points."""
+    points = torch.arange(1, 1 + 4 * dim, dtype=torch.float64, device="cpu").sin().view(4, dim)
+    points *= points.new_tensor([[0.1], [0.7], [1.3], [5.0]]) / dim**0.5
+    if not isinstance(function, Held):
+        return fingerprint(function, points)
+    name = getattr(function.function, "__name__", type(function.function).__name__)
+    return fingerprint(partial(call, function, name=name), points)._replace(name=name)
+
+
 class ConvertTensors(TorchFunctionMode):
-    """Makes the tensors that a function closes over follow its argument's dtype and device.
+    """Converts every tensor that a function uses to the dtype and device of its argument.
 
     That lets a solver work in float64 on `lambda p: (p @ A * p).sum(-1)` with a float32 A, and lets a
-    solution move to another device though a lambda cannot.
+    solution move to another device, although `.to` does not reach the tensors in a closure.
     """
 
     def __init__(self, like: Tensor, stand_ins: Mapping[int, Tensor] | None = None) -> None:
@@ -41,33 +58,37 @@ class ConvertTensors(TorchFunctionMode):
         self.dtype, self.device, self.stand_ins = like.dtype, like.device, stand_ins or {}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {name: self._follow(value) for name, value in kwargs.items()} if kwargs else {}
-        return self._follow(func(*map(self._follow, args), **kwargs))
+        kwargs = {name: self._convert(value) for name, value in kwargs.items()} if kwargs else {}
+        return self._convert(func(*map(self._convert, args), **kwargs))
 
-    def _follow(self, value: Any) -> Any:
+    def _convert(self, value: Any) -> Any:
         if type(value) in (tuple, list):
-            return type(value)(map(self._follow, value))
+            return type(value)(map(self._convert, value))
         if not isinstance(value, Tensor):
             return value
         value = recordable(self.stand_ins.get(id(value), value) if self.stand_ins else value)
         if value.dtype == self.dtype and value.device == self.device:
             return value
-        return value.to(self.device, self.dtype if value.is_floating_point() else value.dtype)
+        if value.is_floating_point():
+            value = in_float64(value) if self.dtype == torch.float64 else value.to(self.dtype)
+        return value.to(self.device)
 
 
 class _FindTrainable(TorchFunctionMode):
-    """Notes the tensors that require grad and come from outside a function."""
+    """Collects the tensors that require grad and come from outside a function."""
 
     def __init__(self) -> None:
         super().__init__()
         self.found: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self._note(args), **{name: self._note(value) for name, value in (kwargs or {}).items()})
+        return func(
+            *self._collect(args), **{name: self._collect(value) for name, value in (kwargs or {}).items()}
+        )
 
-    def _note(self, value: Any) -> Any:
+    def _collect(self, value: Any) -> Any:
         if type(value) in (tuple, list):
-            return type(value)(map(self._note, value))
+            return type(value)(map(self._collect, value))
         if isinstance(value, Tensor) and value.requires_grad:
             return self.found.setdefault(id(value), value).detach()
         return value
@@ -77,8 +98,15 @@ def call(
     function: Function, points: Tensor, name: str, stand_ins: Mapping[int, Tensor] | None = None
 ) -> Tensor:
     """function(points), [B, n] -> [B]. `stand_ins` replaces tensors that it closes over, by their id."""
-    with ConvertTensors(points, stand_ins):
-        values = function(points)
+    try:
+        with (
+            full_precision() if points.dtype == torch.float32 else nullcontext(),
+            ConvertTensors(points, stand_ins),
+        ):
+            values = function(points)
+    except TypeError:
+        _require_one_argument(function, name)
+        raise
     count, dim = points.shape
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must return a tensor, got {type(values).__name__}. Write it in torch.")
@@ -90,20 +118,39 @@ def call(
     return values.reshape(count).to(points.dtype)
 
 
-def trainable_tensors(functions: Sequence[Function], points: Tensor) -> list[Tensor]:
-    """The tensors that require grad among those the functions use, be they parameters or in a closure."""
-    noting = _FindTrainable()
+def _require_one_argument(function: Callable, name: str) -> None:
+    while isinstance(function, nn.Module):
+        function = function.function if isinstance(function, Held) else function.forward
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        advice = (
+            " It may depend on the momentum p alone, and not on x or t. For one that changes at given times "
+            "use pde.chain, and for linear dynamics with quadratic costs use nn.RiccatiHJ."
+        )
+        raise TypeError(
+            f"{name} must be a function of one tensor, but takes {inspect.signature(function)}."
+            + (advice if name == "hamiltonian" else " Fix its other arguments with a lambda.")
+        ) from None
 
-    def noted(function: Function, points: Tensor) -> Tensor:
-        with noting:
+
+def trainable_tensors(functions: Sequence[Function], points: Tensor, name: str) -> list[Tensor]:
+    """The tensors that require grad among those that the functions use: parameters, or in a closure."""
+    finder = _FindTrainable()
+
+    def watched(function: Function, points: Tensor) -> Tensor:
+        with finder:
             return function(points)
 
     for function in functions:
-        call(lambda points: noted(function, points), points.detach(), "hamiltonian")  # noqa: B023
-    return list(noting.found.values())
+        call(partial(watched, function), points.detach(), name)
+    return list(finder.found.values())
 
 
 def require_finite(values: Tensor, points: Tensor, name: str) -> Tensor:
+    """The values [B, ...] of a function at points [B, n], if all are finite."""
     if not values.isfinite().all():
         where = (~values.isfinite()).nonzero()[0]
         raise ValueError(

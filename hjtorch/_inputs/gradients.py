@@ -1,10 +1,13 @@
 """The gradient of a function of points, also when the caller is under `no_grad` or in inference mode."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+
+from hjtorch._precision import full_precision
+from hjtorch._torch_private import transforms_active
 
 
 @contextmanager
@@ -29,11 +32,11 @@ def value_and_gradient(function: Callable[[Tensor], Tensor], points: Tensor) -> 
 
     As with a torch operation, the results have a graph if autograd is on and something in them requires grad.
     """
-    if torch._C._are_functorch_transforms_active():
+    if transforms_active():
         values, pull_back = torch.func.vjp(function, points)[:2]
         return values, pull_back(torch.ones_like(values))[0]
     graph = torch.is_grad_enabled() and (points.requires_grad or function(points[:2]).requires_grad)
-    with recording():
+    with recording(), full_precision() if points.dtype == torch.float32 else nullcontext():
         at = variable(points if graph else points.detach())
         values = function(at)
         if not values.requires_grad:

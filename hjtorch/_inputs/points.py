@@ -26,23 +26,22 @@ def check_positive(value: float, name: str) -> float:
     return float(value)
 
 
-def broadcast_times(points: Sequence[int], times: Sequence[int]) -> tuple[int, ...]:
-    """The shape of a result, from the leading shapes of x and t: without the axes of coordinates and times.
+def in_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64: on its own device, or on the CPU if that device has no float64."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
 
-    A column of times, [B, 1] for B points, is refused. It broadcasts to [B, B], but nearly always means one
-    time for each point.
+
+def broadcast_times(points: Sequence[int], times: Sequence[int], several: bool = False) -> tuple[int, ...]:
+    """The leading shape of a result, from those of x and t. With `several` times, t has one more axis.
+
+    A column of times, [B, 1] for B points, is refused: it would broadcast to [B, B], which is rarely meant.
     """
     points, times = tuple(points), tuple(times)
-    if (
-        len(times) == len(points) + 1
-        and times[-1] == 1
-        and times[:-1] == points
-        and any(a > 1 for a in points)
-    ):
+    if times == (*points, 1) and any(size > 1 for size in points):
         raise ValueError(
-            f"t must not be a column of times: its leading shape {list(times)} would pair every time with "
-            f"every one of the {list(points)} points. For one time at each point pass "
-            f"t.squeeze({len(points)}), and for every time at every point pass x[None]."
+            f"t must not be a column with a row for each point, but has leading shape {list(times)} where x "
+            f"has {list(points)}. For one time at each point, pass t.squeeze({-2 if several else -1}). For "
+            "every time at every point, pass x[None]."
         )
     rank = max(len(points), len(times))
     pairs = list(zip((1,) * (rank - len(points)) + points, (1,) * (rank - len(times)) + times, strict=True))
@@ -84,14 +83,14 @@ def flatten_points(
         t = torch.as_tensor(t, dtype=widest)
     if readable(t) and (wrong := ~valid(t) & ~t.isnan()).any():
         raise ValueError(rule.format(t.detach()[wrong][0].item()))
-    t = t.where(valid(t), torch.nan).to(x.device, widest if t.dtype == torch.float64 else t.dtype)
+    t = t.where(valid(t), torch.nan).to(widest if t.dtype == torch.float64 else t.dtype).to(x.device)
     if times is None or t.ndim == 0:
         t = t[..., None].expand(*t.shape, times or 1)
     elif t.shape[-1] != times:
         raise ValueError(
             f"t must end in one time for each of the {times} Hamiltonians, got shape {list(t.shape)}."
         )
-    shape = torch.Size(broadcast_times(x.shape[:-1], t.shape[:-1]))
+    shape = torch.Size(broadcast_times(x.shape[:-1], t.shape[:-1], times is not None))
     if t.numel() != t.shape[-1]:
         t = t.expand(*shape, -1)
     return x.expand(*shape, dim).reshape(-1, dim), t.reshape(-1, t.shape[-1]), shape

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from hjtorch._torch_private import exporting
+from hjtorch._torch_private import exporting, forward_mode_active, transforms_active
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,15 +21,15 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if exporting():
+        if exporting() or torch.jit.is_tracing():
             raise NotImplementedError(
-                f"{type(args[0]).__name__} iterates to a tolerance here, so it cannot be exported. What "
-                "exports is a finite net: MaxPlusHJ, LogSumExpHJ, ViscousHJ, the Lax-Oleinik nets, and a "
-                "solution's as_layer() where it has one."
+                f"{type(args[0]).__name__} iterates to a tolerance, so it cannot be exported. Finite nets "
+                "can: MaxPlusHJ, LogSumExpHJ, ViscousHJ and the Lax-Oleinik nets. For a solution from "
+                "pde.solve, export solution.as_layer(x, t), which equals it at those points."
             )
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(wrapper)(*args, **kwargs)
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        if transforms_active() or forward_mode_active():
             raise NotImplementedError(
                 "This solution iterates to a tolerance, which torch.func and forward-mode AD cannot follow. "
                 "Pass all the points at once, and use .momentum, .time_derivative or torch.autograd.grad."
@@ -43,7 +43,8 @@ def readable(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values now. It may not while a graph is being traced."""
     return not (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or transforms_active()
         or tensor.is_meta
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )

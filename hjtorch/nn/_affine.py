@@ -79,7 +79,7 @@ class _AffineHJ(nn.Module):
         return evaluate(quantity, x, p, gamma, t, theta, eps)
 
     @classmethod
-    def _holding(cls, p: Tensor, gamma: Tensor, theta: Tensor | None, **options: Any) -> Self:
+    def _with_copies(cls, p: Tensor, gamma: Tensor, theta: Tensor | None, **options: Any) -> Self:
         check_neurons(p, gamma, theta)
         for name, a in ("gamma", gamma), ("theta", theta):
             if a is not None and (a.dtype, a.device) != (p.dtype, p.device):
@@ -128,7 +128,7 @@ class MaxPlusHJ(_AffineHJ):
     @classmethod
     def from_parameters(cls, *, p: Tensor, gamma: Tensor, theta: Tensor | None = None) -> Self:
         """A layer with trainable copies of these tensors, in their dtype. theta defaults to 0."""
-        return cls._holding(p, gamma, theta)
+        return cls._with_copies(p, gamma, theta)
 
     @property
     def eps(self) -> float:
@@ -150,14 +150,14 @@ class _SmoothHJ(_AffineHJ):
             raise TypeError(
                 "eps is a Parameter, but the layer would keep only its value. Pass learn_eps=True."
             )
-        self._eps = _fixed(eps)
+        self._eps = _eps_as_float(eps)
         self.learn_eps = learn_eps
         log_eps = nn.Parameter(self.p.new_full((), math.log(self._eps))) if learn_eps else None
         self.register_parameter("log_eps", log_eps)
 
     @property
     def eps(self) -> float | Tensor:
-        """The smoothing. Assign to it to anneal; a learned eps goes on learning from there."""
+        """The smoothing. Assign to it to anneal. A learned eps is then trained from the new value."""
         log_eps = self.log_eps if self.learn_eps else None
         if log_eps is None:
             return self._eps
@@ -166,12 +166,12 @@ class _SmoothHJ(_AffineHJ):
 
     @eps.setter
     def eps(self, eps: float | Tensor) -> None:
-        self._eps = _fixed(eps)
+        self._eps = _eps_as_float(eps)
         if self.log_eps is not None:
             nn.init.constant_(self.log_eps, math.log(self._eps))
 
     def get_extra_state(self) -> Tensor:
-        """A fixed eps is part of the function, so the state dict holds it, unrounded whatever the dtype."""
+        """A fixed eps is part of the function, so the state dict holds it, in float64 whatever the dtype."""
         return torch.tensor(self._eps, dtype=torch.float64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -229,8 +229,8 @@ class LogSumExpHJ(_SmoothHJ):
         learn_eps: bool = False,
     ) -> Self:
         """A layer with trainable copies of these tensors, in their dtype. theta defaults to 0."""
-        layer = cls._holding(p, gamma, theta, eps=eps, learn_eps=learn_eps)
-        layer.eps = _fixed(eps)
+        layer = cls._with_copies(p, gamma, theta, eps=eps, learn_eps=learn_eps)
+        layer.eps = _eps_as_float(eps)
         return layer
 
 
@@ -271,10 +271,10 @@ class ViscousHJ(_SmoothHJ):
         cls, *, p: Tensor, gamma: Tensor, eps: float | Tensor, learn_eps: bool = False
     ) -> Self:
         """A layer with trainable copies of these tensors, in their dtype."""
-        layer = cls._holding(p, gamma, None, eps=eps, learn_eps=learn_eps)
-        layer.eps = _fixed(eps)
+        layer = cls._with_copies(p, gamma, None, eps=eps, learn_eps=learn_eps)
+        layer.eps = _eps_as_float(eps)
         return layer
 
 
-def _fixed(eps: float | Tensor) -> float:
+def _eps_as_float(eps: float | Tensor) -> float:
     return check_eps(eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps)

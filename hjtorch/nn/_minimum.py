@@ -1,64 +1,50 @@
-"""What the min-plus nets share: the search for the lowest branch, and the checks on their branches."""
+"""What the nets that are a minimum of branches share: finding the lowest, and checking their parameters."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.chunks import budget, chunks, map_chunks
+from hjtorch._inputs.chunks import map_chunks
 from hjtorch._inputs.points import check_floating
+
+# (points [B, n], a time or times [B or 1, 1]) -> every branch at every point, [B, m]
+Branches = Callable[[Tensor, float | Tensor], Tensor]
 
 
 @torch.no_grad()
-def lowest_branch(values: Callable[[slice, slice], Tensor], x: Tensor, branches: int, width: int) -> Tensor:
-    """The index [B] of the lowest of the values [B, branches], which are never stored. Ties go to the first.
-
-    `values(rows, columns)` gives one block, at the cost of `width` numbers an entry. The caller evaluates the
-    winner again, so that its derivatives of every order cost no more than those of one branch.
-    """
-    columns = min(branches, max(1, budget(x) // width))
-    winners = []
-    for block in chunks(x, columns * width):
-        parts = [values(block, slice(first, first + columns)).min(1) for first in range(0, branches, columns)]
-        if len(parts) == 1:
-            winners.append(parts[0].indices)
-            continue
-        part = torch.stack([part.values for part in parts], 1).argmin(1, keepdim=True)
-        winners.append(
-            (part * columns + torch.stack([part.indices for part in parts], 1).gather(1, part))[:, 0]
-        )
-    return torch.cat(winners)
+def winners(branches: Branches, x: Tensor, t: Tensor, width: int) -> Tensor:
+    """The index [B] of the lowest branch. Only the winner is then evaluated with a graph."""
+    return map_chunks(lambda x, t: branches(x, t).min(1).indices, x, t, width=width)
 
 
-def only_values(x: Tensor, t: float | Tensor, sites: Tensor) -> bool:
-    """Whether a call is valid, has one time, wants no gradient, and fits a point's branches in a chunk."""
+def values_only(x: Tensor, t: float | Tensor, rows: Tensor) -> bool:
+    """Whether a call wants no gradient, has one time, and needs no conversion or error message."""
     return (
         not torch.is_grad_enabled()
         and isinstance(t, float | int)
         and t > 0
         and isinstance(x, Tensor)
-        and x.dtype == sites.dtype
-        and x.dtype in (torch.float32, torch.float64)
-        and x.device == sites.device
-        and x.shape[-1:] == sites.shape[1:]
-        and x.numel() > 0
-        and sites.numel() <= budget(x)
+        and x.dtype == rows.dtype
+        and x.itemsize >= 4
+        and x.device == rows.device
+        and x.shape[-1:] == rows.shape[1:]
     )
 
 
-def lowest_value(values: Callable[[Tensor], Tensor], x: Tensor, branches: int) -> Tensor:
-    """The minimum [...] for x [..., n] of `values`, which maps [B, 1, n] to [B, branches].
+def lowest_value(branches: Branches, x: Tensor, t: float, width: int) -> Tensor:
+    """The minimum [...] at x [..., n]. On few points this is twice as fast as evaluating the winner again."""
+    points = x.reshape(-1, x.shape[-1])
+    return map_chunks(lambda x: branches(x, t).amin(1), points, width=width).view(x.shape[:-1])
 
-    Where `only_values` holds, this spares the search for an index and the winner's second evaluation.
-    """
-    points = x.reshape(-1, 1, x.shape[-1])
-    return map_chunks(lambda part: values(part).amin(1), points, width=branches * x.shape[-1]).view(
-        x.shape[:-1]
-    )
+
+def add_product(values: Tensor, t: float | Tensor, rates: Tensor) -> Tensor:
+    """values + t * rates, in one operation."""
+    return torch.addcmul(values, t, rates) if isinstance(t, Tensor) else torch.add(values, rates, alpha=t)
 
 
 def check_branches(**tensors: Tensor) -> None:
-    """Each tensor, in order, must have one axis fewer than the last: [..., m, n], then [m]."""
+    """Raise unless the tensors are ([m, n, n],) [m, n] and [m], in that order, with one dtype and device."""
     first = next(iter(tensors.values()))
     for rank, (name, tensor) in zip(range(len(tensors), 0, -1), tensors.items(), strict=True):
         check_floating(tensor, name)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._neurons import Neurons
-from hjtorch.pde._programs import blocks, nearest
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Assumptions:
         findings = [
             ("A1", self.a1, "they share their p with another neuron"),
             ("A2", self.a2, "their gamma lies above J*(p), so they never win at t = 0"),
-            ("A3", self.a3, "a mixture of other neurons does their work; pde.prune removes them"),
+            ("A3", self.a3, "a mixture of other neurons reproduces them; pde.prune removes them"),
         ]
         lines = [
             f"({name}) fails at neurons {', '.join(map(str, at[:10]))}{', ...' * (len(at) > 10)}: {meaning}."
@@ -51,12 +50,12 @@ def check(layer: MaxPlusHJ) -> Assumptions:
     Assumptions(a1=(), a2=(1,), a3=())
     """
     neurons = Neurons(layer)
-    inner = neurons.inner()
+    inner, every = neurons.inner(), np.ones(len(neurons), dtype=bool)
     group = _groups(neurons.raw_p)
     failures = (
         np.flatnonzero(np.bincount(group)[group] > 1),
         neurons.above_envelope(inner),
-        np.array(list(neurons.reproduced(inner, "Checking (A3)", lower_gamma=False)), dtype=int),
+        np.array(list(neurons.reproduced(inner, every, "Checking (A3)", lower_gamma=False)), dtype=int),
     )
     return Assumptions(*(tuple(neurons.index[at].tolist()) for at in failures))
 
@@ -64,7 +63,7 @@ def check(layer: MaxPlusHJ) -> Assumptions:
 def prune(layer: MaxPlusHJ) -> tuple[MaxPlusHJ, Tensor]:
     """The same function for all x and t >= 0 on the fewest neurons, and the indices of those kept.
 
-    A neuron goes when a mixture of those that stay has its p, and no larger gamma or theta. Of identical
+    A neuron is removed if a mixture of those that stay has its p, and no larger gamma or theta. Of identical
     neurons the first stays.
 
     >>> p, gamma = torch.tensor([[-1.0], [0.0], [1.0]]), torch.tensor([0.0, 1.0, 0.0])
@@ -73,36 +72,41 @@ def prune(layer: MaxPlusHJ) -> tuple[MaxPlusHJ, Tensor]:
     tensor([0, 2])
     """
     neurons = Neurons(layer)
-    distinct = np.unique(_groups(np.column_stack([neurons.raw_p, neurons.gamma, neurons.theta])))
-    keep, final = (distinct, False) if len(distinct) < len(neurons) else _essential(neurons)
+    keep = np.zeros(len(neurons), dtype=bool)
+    keep[_groups(np.column_stack([neurons.raw_p, neurons.gamma, neurons.theta]))] = True
+    _drop_redundant(neurons, keep)
     kept = torch.as_tensor(neurons.index[keep], device=layer.p.device)
-    smaller = MaxPlusHJ.from_parameters(p=layer.p[kept], gamma=layer.gamma[kept], theta=layer.theta[kept])
-    if final:
-        return smaller, kept
-    smallest, again = prune(smaller)
-    return smallest, kept[again]
+    return MaxPlusHJ.from_parameters(p=layer.p[kept], gamma=layer.gamma[kept], theta=layer.theta[kept]), kept
 
 
-def _essential(neurons: Neurons) -> tuple[np.ndarray, bool]:
-    """A mask of neurons that do the work of all, and whether a second pass could drop no more."""
-    points = neurons.lifted()
-    mixtures = neurons.reproduced(neurons.inner(), "Pruning", lower_gamma=True)
-    keep = np.ones(len(neurons), dtype=bool)
-    keep[list(mixtures)] = False
-    # Neurons that nearly coincide vouch for each other, so only those that stay may vouch. The outermost
-    # of the doubtful ones go first: they are the likeliest to stay.
-    doubtful = np.array([j for j, mixture in mixtures.items() if not keep[mixture].all()], dtype=int)
-    doubtful = doubtful[np.argsort(-np.square(points[doubtful] - points.mean(0)).sum(1), kind="stable")]
+def _drop_redundant(neurons: Neurons, keep: np.ndarray) -> None:
+    """Clear the mask `keep` at neurons that a mixture of those that stay reproduces."""
 
-    def needed(block: np.ndarray) -> np.ndarray:
-        allowed = np.tile(keep, (len(block), 1))
-        distance, _ = nearest(points, points[block], allowed, rays=1 + neurons.theta.shape[1])
-        return block[distance > neurons.resolution]
+    def mixtures(candidates: np.ndarray, among: np.ndarray) -> dict[int, np.ndarray]:
+        return neurons.reproduced(candidates, among, "Pruning", lower_gamma=True)
 
-    for block in blocks(doubtful, len(neurons), "Pruning near-duplicates"):
-        for neuron in needed(block):
-            keep[needed(neuron[None])] = True
-    return keep, bool(keep.all() or not keep[doubtful].any())
+    inner = neurons.inner()
+    redundant = mixtures(inner[keep[inner]], keep)
+    # Neurons that nearly coincide reproduce each other, and cannot all go. First drop those for which the
+    # neurons that certainly stay are enough.
+    certain = keep.copy()
+    certain[list(redundant)] = False
+    uncertain = np.array([j for j, mixture in redundant.items() if not certain[mixture].all()], dtype=int)
+    keep[list(redundant.keys() - {*uncertain})] = False
+    keep[list(mixtures(uncertain, certain))] = False
+
+    # Then drop neurons in rounds. Within a round, none goes that is in the mixture of another that goes.
+    while redundant := {j: mixture for j, mixture in redundant.items() if keep[j]}:
+        used = np.zeros_like(keep)
+        for j, mixture in reversed(redundant.items()):
+            if not used[j] and keep[mixture].all():
+                keep[j], used[mixture] = False, True
+        stale = np.array(
+            [j for j, mixture in redundant.items() if keep[j] and not keep[mixture].all()], dtype=int
+        )
+        for j in stale:
+            del redundant[j]
+        redundant = dict(sorted((redundant | mixtures(stale, keep)).items()))
 
 
 def _groups(rows: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hjtorch._inputs.functions import Function
-from hjtorch._inputs.points import forward_points
+from hjtorch._inputs.points import forward_points, in_float64
 from hjtorch._inputs.tracing import eager
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
@@ -29,7 +30,7 @@ class Chain(HopfSolution):
         hamiltonians: Sequence[Function],
         switches: Sequence[float],
         convexities: Sequence[str],
-        tolerance: float,
+        tolerance: float | None,
     ) -> None:
         times = [float(time) for time in switches]
         if len(times) != len(hamiltonians) - 1 or not all(
@@ -45,7 +46,8 @@ class Chain(HopfSolution):
                 "In more than one dimension a concave stage must not follow a convex one, but convexity is "
                 f"{list(convexities)}: Hopf's formula is then a non-convex problem. Use a grid solver."
             )
-        self.register_buffer("switches", torch.tensor(times, dtype=torch.float64, device=initial.p.device))
+        dtype = torch.float32 if initial.p.is_mps else torch.float64
+        self.register_buffer("switches", torch.tensor(times, dtype=dtype, device=initial.p.device))
 
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """S, [...]."""
@@ -59,7 +61,7 @@ class Chain(HopfSolution):
         """The derivative in t, [...]. At a switch, it is that of the stage that ends."""
 
         def rate(flow: Flow, x: Tensor, times: Tensor, stage: Tensor) -> Tensor:
-            return -flow.energies(flow.momentum(x, times)).gather(1, stage[:, None])[:, 0]
+            return -flow.hamiltonians_at(flow.momentum(x, times)).gather(1, stage[:, None])[:, 0]
 
         return self._evaluate(rate, x, t)
 
@@ -69,24 +71,29 @@ class Chain(HopfSolution):
 
         From the last to the first, block k subtracts t_k grad H_k(p_k), with t_k the time spent in stage k.
         """
-        x, times, _, shape = self._schedule(x, t)
-        states, dtype = [x.double()], self._dtype(x)
+        points, times, _, shape = self._schedule(x, t)
+        states = [points]
         for stages, flow in reversed(list(self._flows())):
             moves = times[:, stages, None] * flow.velocities(states[-1], times[:, stages])
             for move in reversed(moves.unbind(1)):
                 states.append(states[-1] - move)
-        return torch.stack(states[::-1], 1).to(dtype).reshape(*shape, len(states), x.shape[1])
+        return (
+            torch.stack(states[::-1], 1)
+            .to(self._dtype(x))
+            .to(x.device)
+            .reshape(*shape, len(states), x.shape[-1])
+        )
 
     def foot(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """Where the characteristic through (x, t) starts, u = x - sum_k t_k grad H_k(p_k): [..., n]."""
         return self.characteristic(x, t)[..., 0, :]
 
     def _schedule(self, x: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
-        """x [B, n]; the time in each stage [B or 1, N]; the stage reached [B]; the leading shape."""
+        """x [B, n] in float64, the time in each stage [B or 1, N], the stage reached [B], and x's shape."""
         x, t, shape = forward_points(x, t, self.initial.dim, self.initial.p.device)
         self._verify()
-        t, switches = t.double(), self.switches.double()
-        starts, ends = torch.nn.functional.pad(switches, (1, 0)), torch.nn.functional.pad(switches, (0, 1))
+        x, t, switches = in_float64(x), in_float64(t), in_float64(self.switches)
+        starts, ends = pad(switches, (1, 0)), pad(switches, (0, 1))
         stage, every = (t > switches).sum(1, keepdim=True), torch.arange(len(starts), device=t.device)
         times = (t - starts).where(every == stage, (ends - starts).where(every < stage, 0))
         return x, times, stage[:, 0].expand(len(x)), shape
@@ -102,9 +109,10 @@ class Chain(HopfSolution):
                 runs += [(slice(stage, stage + 1), "neither") for stage in range(start, stop)]
             start = stop
         neurons = self._neurons()
-        durations = torch.nn.functional.pad(self.switches.double(), (1, 0)).diff()
+        durations = pad(in_float64(self.switches), (1, 0)).diff()
+        tolerance = None if self.tolerance is None else self.tolerance / len(runs)
         for stages, convexity in runs:
-            flow = FLOWS[convexity](*neurons, list(self.hamiltonians)[stages], self.tolerance / len(runs))
+            flow = FLOWS[convexity](*neurons, list(self.hamiltonians)[stages], tolerance)
             yield stages, flow
             if stages.stop < len(self.convexities):
                 assert isinstance(flow, ConcaveFlow | LineFlow)
@@ -112,21 +120,21 @@ class Chain(HopfSolution):
 
     @eager
     def _evaluate(self, quantity: Callable[..., Tensor], x: Tensor, t: float | Tensor) -> Tensor:
-        x, times, stage, shape = self._schedule(x, t)
+        points, times, stage, shape = self._schedule(x, t)
         rows, parts = [], []
         for stages, flow in self._flows():
             at = ((stage >= stages.start) & (stage < stages.stop)).nonzero()[:, 0]
-            if len(at) or len(x) == 0:
+            if len(at) or len(points) == 0:
                 own = times[at if len(times) > 1 else slice(None), stages]
                 rows.append(at)
-                parts.append(quantity(flow, x[at].double(), own, stage[at] - stages.start))
-            if rows and sum(map(len, rows)) == len(x):
+                parts.append(quantity(flow, points[at], own, stage[at] - stages.start))
+            if rows and sum(map(len, rows)) == len(points):
                 break
         result = parts[0] if len(parts) == 1 else torch.cat(parts)[torch.cat(rows).argsort()]
-        return result.to(self._dtype(x)).reshape(shape + result.shape[1:])
+        return result.to(self._dtype(x)).to(x.device).reshape(shape + result.shape[1:])
 
 
-def for_each(convexity: Convexity | Sequence[Convexity], count: int) -> list[Convexity]:
+def one_for_each(convexity: Convexity | Sequence[Convexity], count: int) -> list[Convexity]:
     convexities = [convexity] * count if isinstance(convexity, str) else list(convexity)
     if len(convexities) != count:
         raise ValueError(
@@ -141,12 +149,12 @@ def chain(
     switches: Sequence[float],
     *,
     convexity: Convexity | Sequence[Convexity],
-    tolerance: float = 1e-6,
+    tolerance: float | None = None,
 ) -> Chain:
     """The viscosity solution under hamiltonians[0] until switches[0], then under the next, and so on.
 
-    The last holds for ever. `convexity` is one word, or one for each stage, as in `solve`. In one dimension
-    any sequence is solved; in more, concave stages followed by convex ones.
+    The last one holds from then on. `convexity` is one word, or one for each stage; it and `tolerance` are as
+    in `solve`. In one dimension any stage may follow any other. In more, the concave stages must come first.
 
     >>> absolute = MaxPlusHJ.from_parameters(p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2))
     >>> stages = [lambda p: 1 - p.abs().sum(-1), lambda p: p.abs().sum(-1) - 1]
@@ -154,4 +162,4 @@ def chain(
     >>> round(solution(torch.zeros(1), 2.0).item(), 5)
     1.0
     """
-    return Chain(initial, hamiltonians, switches, for_each(convexity, len(hamiltonians)), tolerance)
+    return Chain(initial, hamiltonians, switches, one_for_each(convexity, len(hamiltonians)), tolerance)

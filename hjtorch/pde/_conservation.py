@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from hjtorch._inputs.convexity import bends, chords
-from hjtorch._inputs.functions import Function, call, hold, require_autograd, require_finite
-from hjtorch._inputs.points import forward_points
+from hjtorch._inputs.composition import prove_convexity
+from hjtorch._inputs.convexity import counterexample
+from hjtorch._inputs.functions import Function, call, hold, identify, require_autograd, require_finite
+from hjtorch._inputs.points import forward_points, in_float64
+from hjtorch._inputs.regions import Hull
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager
-from hjtorch.pde._hopf.one_dimension import LineFlow
+from hjtorch.pde._hopf.one_dimension import LineFlow, departure_from_chord
 
-# The tolerance for S, as a share of t times the flux's range. A shock is misplaced by about as much.
-_TOLERANCE = 1e-7
+# The tolerance for S, as a share of t times the flux's departure from its chord between the extreme states.
+# A shock is misplaced by about this share of the distance over which the waves have spread.
+_TOLERANCE = 4e-7
 
 
-class EntropySolution(nn.Module):
+class EntropySolution(ModuleWithSettings):
     """The solution u(x, t) that `entropy_solution` returns, elementwise in x and t >= 0."""
 
     states: Tensor
@@ -40,48 +45,59 @@ class EntropySolution(nn.Module):
             raise ValueError(
                 f"states and jumps must be finite, and jumps increasing, got {states} and {jumps}."
             )
-        self._sign(states.detach().double())
-        require_autograd(self.flux, chords(states.detach().double()[:, None], 64)[0], "flux")
+        states = in_float64(states.detach())
+        self._sign(states)
+        require_autograd(self.flux, self._samples(states)[0], "flux")
 
     @eager
     def forward(self, x: float | Tensor, t: float | Tensor = 0.0) -> Tensor:
         if isinstance(x, float | int):
-            x = torch.tensor(x, dtype=torch.float64, device=self.states.device)
+            x = in_float64(self.states).new_tensor(x)
         points, times, shape = forward_points(x[..., None] if isinstance(x, Tensor) else x, t, 1, None)
-        points, times = points.double(), times.double()
-        states, jumps = self.states.to(points), self.jumps.to(points)
+        points, times = in_float64(points), in_float64(times)
+        states, jumps = in_float64(self.states).to(points), in_float64(self.jumps).to(points)
+        if len(jumps):  # Measuring x from a jump keeps the accuracy when all jumps are far from 0.
+            points, jumps = points - jumps[0], jumps - jumps[0]
         if len(jumps) == 1:
             # One jump gives a function of x / t, so one net at t = 1 serves every time.
-            started, offsets = times != 0, points - jumps
-            points = (offsets / times.where(started, 1)).where(started, offsets.detach().sign() * 1e100)
-            points, times, jumps = points.clamp(-1e100, 1e100), times.new_ones(1, 1), jumps * 0
+            started = times != 0
+            points = (points / times.where(started, 1)).where(started, points.detach().sign() * 1e100)
+            points, times = points.clamp(-1e100, 1e100), times.new_ones(1, 1)
 
         sign = self._sign(states)
         latest = float(times.detach().nan_to_num(0, 0).max()) if len(times) else 0.0
-        heights = self._heights(states)
-        tolerance = _TOLERANCE * max(latest, 1e-100) * max(float(heights.max() - heights.min()), 1e-100)
+        u, heights = self._samples(states)
+        tolerance = _TOLERANCE * max(latest, 1e-100) * departure_from_chord(u[:, 0], heights)
         flows = [
             LineFlow(p, gamma, [lambda v: sign * self.flux(sign * v)], tolerance)
             for p, gamma in _convex_pieces(sign * states, jumps)
         ]
         u = flows[0].momentum(points, times) if len(flows) == 1 else _lowest_momentum(flows, points, times)
-        return (sign * u).to(x.dtype).reshape(shape)
+        return (sign * u).to(x.dtype).to(x.device).reshape(shape)
+
+    def _required_settings(self) -> dict[str, Any]:
+        return {"flux": identify(self.flux, 1)}
 
     @torch.no_grad()
-    def _heights(self, states: Tensor) -> Tensor:
-        u = states.min().lerp(states.max(), torch.linspace(0, 1, 257).to(states))[:, None]
-        return require_finite(call(self.flux, u, "flux"), u, "flux")
+    def _samples(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Evenly spaced states [k, 1] from the least to the greatest, and the flux [k] at them."""
+        u = states.min().lerp(
+            states.max(), torch.linspace(0, 1, 257, dtype=states.dtype, device=states.device)
+        )[:, None]
+        return u, require_finite(call(self.flux, u, "flux"), u, "flux")
 
     @torch.no_grad()
     def _sign(self, states: Tensor) -> int:
         """1, or -1 to solve for -u under the flux -flux(-u): so that the data rise or the flux is convex."""
-        self._heights(states)
         for sign in 1, -1:
             if (sign * states.diff() >= 0).all():
                 return sign
-        bend, rounding = bends(self.flux, *chords(torch.stack(states.aminmax())[:, None], 4096), "flux")
-        for sign in 1, -1:
-            if (sign * bend >= -rounding).all():
+        ends = torch.stack(states.aminmax())[:, None]
+        facts = prove_convexity(self.flux, ends, "flux")
+        if facts.convex or facts.concave:
+            return 1 if facts.convex else -1
+        for sign, convexity in (1, "convex"), (-1, "concave"):
+            if counterexample(self.flux, convexity, Hull(ends), "flux") is None:
                 return sign
         raise ValueError(
             "states that both rise and fall need a flux that is convex or concave between "
@@ -120,6 +136,13 @@ def _lowest_momentum(flows: Sequence[LineFlow], x: Tensor, times: Tensor) -> Ten
     return u
 
 
+def _copy(values: Sequence[float] | float | Tensor) -> Tensor:
+    """Numbers as a new float64 tensor."""
+    if isinstance(values, Tensor):
+        return in_float64(values).clone()
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
+
+
 def entropy_solution(
     flux: Function, states: Sequence[float] | Tensor, jumps: Sequence[float] | Tensor
 ) -> EntropySolution:
@@ -132,10 +155,7 @@ def entropy_solution(
     >>> u(torch.tensor([1.0, 2.5, 3.0]), 4.0)  # the fan x / t has caught the shock, now at sqrt(2 t)
     tensor([0.2500, 0.6250, 0.0000])
     """
-    states, jumps = (
-        a if isinstance(a, nn.Parameter) else torch.as_tensor(a, dtype=torch.float64).clone()
-        for a in (states, jumps)
-    )
+    states, jumps = (a if isinstance(a, nn.Parameter) else _copy(a) for a in (states, jumps))
     return EntropySolution(flux, states, jumps)
 
 
@@ -150,5 +170,5 @@ def riemann(flux: Function, left: float | Tensor, right: float | Tensor) -> Entr
     >>> u(torch.tensor([-3.0, 0.5, 3.0]), 2.0)
     tensor([-1.0000,  0.2500,  1.0000])
     """
-    states = torch.cat([torch.as_tensor(state, dtype=torch.float64).cpu().view(1) for state in (left, right)])
+    states = torch.cat([_copy(state).cpu().view(1) for state in (left, right)])
     return EntropySolution(flux, states, states.new_zeros(1))

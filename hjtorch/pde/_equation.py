@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.points import check_floating
+from hjtorch._inputs.points import check_floating, in_float64
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._neurons import Neurons, to_numpy
 from hjtorch.pde._programs import blocks, minimise, nearest
@@ -34,17 +34,15 @@ def mixtures(neurons: Neurons, p: np.ndarray, time: int | None = None) -> Mixtur
         block, start, allowed = block[reached], start[reached], allowed[reached]
         # Aiming at the point that was reached keeps a momentum on the boundary feasible.
         best = minimise(neurons.p, neurons.gamma, start @ neurons.p, allowed, start > 0)
-        unit = neurons.gamma_unit
         if time is not None:
             blur = 1 + np.abs(neurons.gamma) + np.abs(best.slopes) @ (1 + np.abs(neurons.p)).T
             used = best.weights > 0
             face = used | (best.reduced_costs <= neurons.resolution * blur)
             best = minimise(neurons.p, neurons.theta[:, time], best.weights @ neurons.p, face, used)
-            unit = neurons.theta_unit[time]
         support = np.argpartition(-best.weights, width - 1, axis=1)[:, :width]
         inside[block], index[block] = True, support
         weights[block] = np.take_along_axis(best.weights, support, axis=1)
-        slopes[block] = neurons.unscale_slopes(best.slopes) * unit
+        slopes[block] = neurons.unscale_slopes(best.slopes, time)
     return Mixtures(inside, neurons.index[index], weights, slopes)
 
 
@@ -82,13 +80,14 @@ def _interpolate(layer: MaxPlusHJ, neurons: Neurons, p: Tensor, time: int | None
     check_floating(p, "p")
     if p.shape[-1:] != (dim,):
         raise ValueError(f"p must have shape [..., {dim}] to match the layer, got {tuple(p.shape)}.")
-    flat = p.reshape(-1, dim)
+    corners = in_float64(layer.p)
+    flat = in_float64(p.reshape(-1, dim)).to(corners)
     found = mixtures(neurons, to_numpy(flat), time)
-    inside, index, weights, slopes = (torch.as_tensor(part, device=layer.p.device) for part in found)
+    inside, index, weights, slopes = (torch.as_tensor(part, device=corners.device) for part in found)
     heights = layer.gamma if time is None else layer.theta.reshape(len(layer.p), -1)[:, time]
     # The program's Lagrangian has the derivatives of its optimal value.
-    mixed = torch.nn.functional.embedding_bag(index, layer.p.double(), per_sample_weights=weights, mode="sum")
+    mixed = torch.nn.functional.embedding_bag(index, corners, per_sample_weights=weights, mode="sum")
     tilt = (slopes * (flat.where(inside[:, None], 0) - mixed)).sum(1)
-    values = (weights * heights[index]).sum(1) + (tilt - tilt.detach())
+    values = (weights * in_float64(heights)[index]).sum(1) + (tilt - tilt.detach())
     values = values.where(inside, torch.inf).where(~flat.isnan().any(1), torch.nan)
-    return values.to(torch.promote_types(p.dtype, layer.p.dtype)).reshape(p.shape[:-1])
+    return values.to(torch.promote_types(p.dtype, layer.p.dtype)).to(layer.p.device).reshape(p.shape[:-1])

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.chunks import chunks
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._programs import blocks, minimise, nearest
 
@@ -38,7 +39,7 @@ def live_neurons(layer: MaxPlusHJ, name: str) -> Tensor:
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().to("cpu", torch.float64).numpy()
+    return tensor.detach().cpu().double().numpy()
 
 
 class Neurons:
@@ -56,26 +57,54 @@ class Neurons:
         self.resolution = max(self._rounding, 1e-10)
         self.raw_p = to_numpy(layer.p[live])
         self.p, self._centre, self._unit = self._standardise(self.raw_p)
-        self.gamma, _, self.gamma_unit = self._standardise(to_numpy(layer.gamma[live]))
-        self.theta, _, self.theta_unit = self._standardise(to_numpy(layer.theta[live]).reshape(len(live), -1))
         self._flatten()
+        heights = np.column_stack([to_numpy(layer.gamma[live]), to_numpy(layer.theta[live])])
+        heights, self._height_units, self._trends = self._level(heights)
+        self.gamma, self.theta = heights[:, 0], heights[:, 1:]
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def _standardise(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Medians set the centre and the unit, so that one outlying neuron does not blur the others."""
+    def _standardise(
+        self, values: np.ndarray, heights: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Columns [m, k] less their centres and over their units, with those centres [k] and units [k].
+
+        Medians set both, so that one outlying neuron does not hide the differences between the others.
+        """
         centre = np.sort(values, axis=0)[(len(values) - 1) // 2]
         deviations = np.sort(np.abs(values - centre), axis=0)
         middle = ((deviations == 0).sum(0) + len(values) - 1) // 2
-        spread = np.take_along_axis(deviations, np.asarray(middle)[None], axis=0)[0]
-        spread = np.maximum(spread, 1e-3 * np.minimum(deviations[-1], 1))
+        spread = np.take_along_axis(deviations, middle[None], axis=0)[0]
+        # If most values nearly coincide, the others must still be within the range of a linear program.
+        # Heights at the one greatest value may exceed it: users switch neurons off with gamma = 1e30.
+        switched_off = heights & (values - centre > 0.999 * deviations[-1])
+        largest = np.where(switched_off, 0, np.abs(values - centre)).max(0)
+        spread = np.maximum(spread, (1e-8 if heights else 1e-4) * largest)
         unit = spread + np.abs(centre) * self._rounding / self.resolution
         unit = np.where(unit > 0, unit, 1)
         return (values - centre) / unit, centre, unit
 
+    def _level(self, heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Columns of gamma and theta [m, k] standardised, their units [k], and the slopes [r, k] taken out.
+
+        Moving the origin of x adds a linear function of p to gamma, and a moving origin adds one to theta.
+        Neither changes which neurons matter, so where it is far larger than the rest it is subtracted.
+        """
+        scaled, _, units = self._standardise(heights, heights=True)
+        if self._rounding == self.resolution:  # The dtype keeps no detail that the subtraction could show.
+            return scaled, units, np.zeros((self.p.shape[1], len(units)))
+        design = np.column_stack([self.p, np.ones(len(self))])
+        trends = np.linalg.lstsq(design, scaled * units, rcond=None)[0]
+        rest = scaled * units - design @ trends
+        sizes = np.abs(heights).max(0) + np.abs(self.raw_p).max(0) @ np.abs(self._slopes(trends[:-1].T)).T
+        finer = np.abs(rest).max(0) + 8 * sizes * self._rounding / self.resolution
+        use = finer < 0.1 * units
+        units = np.where(use & (finer > 0), finer, units)
+        return np.where(use, rest / units, scaled), units, trends[:-1] * use
+
     def _flatten(self) -> None:
-        """Drop the directions in which the p_i differ only by rounding: a program would take it for data."""
+        """Drop the directions in which the p_i differ only by rounding, which a program would fit."""
         self._basis = None
         blur = self.resolution * np.linalg.norm(1 + np.abs(self.p), axis=1, keepdims=True)
         mean = np.average(self.p, axis=0, weights=blur[:, 0] ** -2)
@@ -95,7 +124,12 @@ class Neurons:
         off_span = np.linalg.norm(scaled - inside @ self._basis.T, axis=1)
         return inside, off_span / (1 + np.linalg.norm(inside, axis=1))
 
-    def unscale_slopes(self, slopes: np.ndarray) -> np.ndarray:
+    def unscale_slopes(self, slopes: np.ndarray, time: int | None) -> np.ndarray:
+        """Slopes [B, r] of the scaled gamma, or of the scaled theta for a `time`, in the layer's units."""
+        column = 0 if time is None else 1 + time
+        return self._slopes(slopes * self._height_units[column] + self._trends[:, column])
+
+    def _slopes(self, slopes: np.ndarray) -> np.ndarray:
         return (slopes if self._basis is None else slopes @ self._basis.T) / self._unit
 
     def others(self, block: np.ndarray) -> np.ndarray:
@@ -111,7 +145,9 @@ class Neurons:
         wide = values > 1e-6 * values[0]
         directions = (left[:, wide] / values[wide]) @ right[wide]
         margins = np.empty(len(self))
-        for block in np.array_split(np.arange(len(self)), 1 + len(self) ** 2 // 2**22):
+        every = np.arange(len(self))
+        for chunk in chunks(torch.from_numpy(every), len(self), iterative=True):
+            block = every[chunk]
             heights = directions[block] @ self.p.T
             rivals = np.where(self.others(block), heights, -np.inf).max(1)
             margins[block] = heights[np.arange(len(block)), block] - rivals
@@ -128,15 +164,17 @@ class Neurons:
             above[block] = self.gamma[block] - best.weights @ self.gamma > self.resolution * blur
         return np.flatnonzero(above)
 
-    def reproduced(self, candidates: np.ndarray, task: str, *, lower_gamma: bool) -> dict[int, np.ndarray]:
-        """The candidates that a mixture of other neurons matches, each with the neurons of that mixture.
+    def reproduced(
+        self, candidates: np.ndarray, among: np.ndarray, task: str, *, lower_gamma: bool
+    ) -> dict[int, np.ndarray]:
+        """The candidates that a mixture of others in the mask `among` matches, each with those neurons.
 
         A match has the same p, no larger theta, and the same gamma, or no larger with `lower_gamma`.
         """
         points, rays = self.lifted(), self.theta.shape[1] + lower_gamma
         mixtures = {}
         for block in blocks(candidates, len(self), task):
-            distance, weights = nearest(points, points[block], self.others(block), rays)
+            distance, weights = nearest(points, points[block], self.others(block) & among, rays)
             for row in np.flatnonzero(distance <= self.resolution):
                 mixtures[int(block[row])] = np.flatnonzero(weights[row])
         return mixtures

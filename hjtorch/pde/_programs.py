@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-# HiGHS ignores entries below 1e-9 and accepts residuals of that size, so it is given magnified rows.
+from hjtorch._inputs.chunks import MEMORY_BUDGET
+
+# HiGHS ignores entries below 1e-9 and accepts residuals of that size, so rows are multiplied by this.
 _MAGNIFY = 1e3
-# Nearly degenerate neurons can put the first of these out of reach.
+# The second tolerance is tried if nearly degenerate neurons make HiGHS fail at the first.
 _FEASIBILITY = (1e-8, 1e-6)
 _LARGEST = 1e9
 _IMPROVEMENT = 1e-11
@@ -28,7 +30,7 @@ def blocks(indices: np.ndarray, neurons: int, task: str) -> Iterator[np.ndarray]
     """Split `indices` into blocks of programs, and show progress once they take over two seconds."""
     from tqdm.auto import tqdm
 
-    size = max(1, min(32, 2**22 // neurons))
+    size = max(1, min(32, MEMORY_BUDGET // (8 * neurons)))
     with tqdm(total=len(indices), desc=task, unit=" programs", delay=2, leave=False) as progress:
         for start in range(0, len(indices), size):
             block = indices[start : start + size]
@@ -129,7 +131,7 @@ def _restricted(
             weights, slopes, offsets = map(np.concatenate, zip(*parts, strict=True))
             return weights, slopes, offsets
         if penalties is None:
-            # The target sits on a face that rounding has crumpled: let it be missed, at a steep price.
+            # Rounding has put the target just outside a face of the hull, so allow a miss at a high cost.
             steep = 1e4 * (1 + np.abs(cost[neuron]).max())
             return _restricted(points, cost, targets, chosen, np.full((2, rank), steep))
         raise ArithmeticError(f"HiGHS could not solve a linear program over the neurons: {answer.message}")

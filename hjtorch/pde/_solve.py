@@ -1,15 +1,16 @@
 """From an equation S_t + H(grad S) = 0 with convex initial data to its viscosity solution."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from hjtorch._inputs.convexity import chords, require_convexity
-from hjtorch._inputs.functions import Function, call, hold, require_autograd, require_finite
-from hjtorch._inputs.gradients import value_and_gradient
-from hjtorch._inputs.points import check_floating, check_positive, describe, forward_points
+from hjtorch._inputs.convexity import require_convexity
+from hjtorch._inputs.functions import Function, hold, identify, require_autograd, require_finite
+from hjtorch._inputs.points import check_positive, forward_points, in_float64
+from hjtorch._inputs.regions import Hull
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager, readable
 from hjtorch.functional import max_plus
 from hjtorch.nn import MaxPlusHJ
@@ -26,19 +27,21 @@ def listed(hamiltonian: Function | Sequence[Function]) -> list[Function]:
     return list(hamiltonian) if isinstance(hamiltonian, Sequence | nn.ModuleList) else [hamiltonian]
 
 
-class HopfSolution(nn.Module):
-    """What `Solution` and `Chain` share: initial data, and Hamiltonians that are as declared.
+class HopfSolution(ModuleWithSettings):
+    """What `Solution` and `Chain` share: initial data, and Hamiltonians whose convexity has been tested.
 
     `initial` is a submodule, not a copy, and nothing derived from it is kept. So it may be trained through
     the solution, as may the Hamiltonians.
     """
+
+    _restored_settings = ("tolerance",)
 
     def __init__(
         self,
         initial: MaxPlusHJ,
         hamiltonians: Sequence[Function],
         convexities: Sequence[str],
-        tolerance: float,
+        tolerance: float | None,
     ) -> None:
         super().__init__()
         require_max_plus(initial, "initial")
@@ -54,7 +57,8 @@ class HopfSolution(nn.Module):
             raise ValueError("hamiltonian must hold at least one function, but is empty.")
         self.initial = initial
         self.hamiltonians = nn.ModuleList(hold(function, "hamiltonian") for function in hamiltonians)
-        self.convexities, self.tolerance = tuple(convexities), check_positive(tolerance, "tolerance")
+        self.convexities = tuple(convexities)
+        self.tolerance = None if tolerance is None else check_positive(tolerance, "tolerance")
         self._sampled_at: Tensor | None = None
         if readable(initial.p):
             self._verify()
@@ -62,33 +66,43 @@ class HopfSolution(nn.Module):
     def extra_repr(self) -> str:
         return f"convexity={'/'.join(self.convexities)}, tolerance={self.tolerance}"
 
+    def _required_settings(self) -> dict[str, Any]:
+        functions = {
+            f"hamiltonian {k}": identify(h, self.initial.dim) for k, h in enumerate(self.hamiltonians)
+        }
+        return {"convexity": list(self.convexities), **functions}
+
     def _neurons(self) -> tuple[Tensor, Tensor]:
-        """The live neurons in float64."""
-        p, gamma = self.initial.p, self.initial.gamma
-        live = live_neurons(self.initial, "initial")
-        return (
-            (p.double(), gamma.double()) if len(live) == len(p) else (p[live].double(), gamma[live].double())
-        )
+        """The p and gamma of the neurons that are not switched off, in float64."""
+        p, gamma, live = self.initial.p, self.initial.gamma, live_neurons(self.initial, "initial")
+        if len(live) < len(p):
+            return in_float64(p[live]), in_float64(gamma[live])
+        return in_float64(p), in_float64(gamma)
 
     @torch.no_grad()
     def _verify(self, theta: Tensor | None = None) -> None:
-        """Sample the Hamiltonians' convexity, at first and whenever their values at the neurons change."""
+        """Test the Hamiltonians' convexity, at first and whenever their values at the neurons change."""
         before = self._sampled_at
-        if before is not None:
-            theta = self._theta() if theta is None else theta
-            if before.device == theta.device and torch.equal(before, theta):
-                return
-        p = self._neurons()[0]
+        theta = self._theta() if theta is None and before is not None else theta
+        if (
+            before is not None
+            and theta is not None
+            and before.device == theta.device
+            and torch.equal(before, theta)
+        ):
+            return
+        hull = Hull(self._neurons()[0])
         remedy = 'Declare the convexity that it has; in one dimension, "neither" takes any.'
         for function, convexity in zip(self.hamiltonians, self.convexities, strict=True):
-            require_convexity(function, convexity, p, "hamiltonian", remedy, 4096 if before is None else 256)
-            if convexity != "convex":
-                require_autograd(function, chords(p, 64)[0], "hamiltonian")
+            # Training changes the values at every step, so the search is then a shorter one.
+            rounds = 3 if before is None else 1
+            if not require_convexity(function, convexity, hull, "hamiltonian", remedy, rounds=rounds):
+                require_autograd(function, hull.chords(16)[0], "hamiltonian")
         theta = self._theta() if theta is None else theta
         self._sampled_at = require_finite(theta, self.initial.p, "hamiltonian").detach()
 
     def _theta(self) -> Tensor:
-        return ConcaveFlow(self.initial.p, self.initial.gamma, list(self.hamiltonians), 0.0).theta
+        return ConcaveFlow(self.initial.p, self.initial.gamma, list(self.hamiltonians)).theta
 
     def _dtype(self, x: Tensor) -> torch.dtype:
         return torch.promote_types(x.dtype, self.initial.p.dtype)
@@ -102,7 +116,11 @@ class Solution(HopfSolution):
     """
 
     def __init__(
-        self, initial: MaxPlusHJ, hamiltonian: Function | Sequence[Function], convexity: str, tolerance: float
+        self,
+        initial: MaxPlusHJ,
+        hamiltonian: Function | Sequence[Function],
+        convexity: str,
+        tolerance: float | None,
     ) -> None:
         functions = listed(hamiltonian)
         several = not functions or functions[0] is not hamiltonian
@@ -119,7 +137,7 @@ class Solution(HopfSolution):
         if self.convexities == ("concave",) and not self.times and isinstance(t, float | int) and t >= 0:
             initial = self.initial
             p = initial.p
-            # With nothing to convert or flatten, small calls skip that cost.
+            # For few points, converting and flattening would cost more than the layer does.
             if isinstance(x, Tensor) and x.dtype == p.dtype:
                 return max_plus(x, p, initial.gamma, t=t, theta=self._concave_theta(p))
         return self._evaluate(lambda flow, x, t: flow.value(x, t), x, t)
@@ -130,7 +148,7 @@ class Solution(HopfSolution):
 
     def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The derivative in t, -H(p): [...], or [..., N]."""
-        rates = self._evaluate(lambda flow, x, t: -flow.energies(flow.momentum(x, t)), x, t)
+        rates = self._evaluate(lambda flow, x, t: -flow.hamiltonians_at(flow.momentum(x, t)), x, t)
         return rates if self.times else rates[..., 0]
 
     def foot(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
@@ -144,11 +162,25 @@ class Solution(HopfSolution):
         """How far the true solution may lie above S, [...]: the duality gap for convex H, 0 for concave."""
         return self._evaluate(lambda flow, x, t: flow.gap(x, t), x, t)
 
-    def as_layer(self) -> MaxPlusHJ:
-        """For concave H, the solution as a layer of its own, with theta_i = H(p_i) computed once."""
+    @torch.no_grad()
+    def as_layer(self, x: Tensor | None = None, t: float | Tensor = 0.0) -> MaxPlusHJ:
+        """A `MaxPlusHJ` that does not call H, and so can be exported.
+
+        For concave H, call it with no points: it is then the solution itself, with theta_i = H(p_i). For any
+        H, pass points x [..., n] and their times. The layer then has a neuron for each, equals S at them to
+        within the gap, and lies below S everywhere else.
+        """
+        if x is not None:
+            x, times, _ = forward_points(x, t, self.initial.dim, self.initial.p.device, self.times)
+            parts = self._evaluate(_tangent_neurons, x, times if self.times else times[:, 0])
+            p, gamma, theta = parts.split([self.initial.dim, 1, self.times or 1], 1)
+            return MaxPlusHJ.from_parameters(
+                p=p, gamma=gamma[:, 0], theta=theta if self.times else theta[:, 0]
+            )
         if self.convexities[0] != "concave":
             raise ValueError(
-                f'Only a "concave" solution is a finite net, but this is "{self.convexities[0]}".'
+                f'Only a "concave" solution is a finite net, but this is "{self.convexities[0]}". Pass '
+                "points, as in as_layer(x, t), for a net that equals it at those points."
             )
         theta = self._net(self.initial.p.dtype).theta
         return MaxPlusHJ.from_parameters(
@@ -156,7 +188,7 @@ class Solution(HopfSolution):
         )
 
     def _concave_theta(self, p: Tensor) -> Tensor:
-        """H(p_i), [m]. A bare call of H is much quicker, and serves if it gives what was verified."""
+        """H(p_i), [m]. Calling H directly is much quicker, and is enough if it gives the verified values."""
         if self._sampled_at is not None and readable(p):
             try:
                 theta = next(iter(self.hamiltonians))(p).view(-1)
@@ -167,9 +199,7 @@ class Solution(HopfSolution):
         return self._net(p.dtype).theta[:, 0]
 
     def _net(self, dtype: torch.dtype) -> ConcaveFlow:
-        flow = ConcaveFlow(
-            self.initial.p.to(dtype), self.initial.gamma.to(dtype), list(self.hamiltonians), 0.0
-        )
+        flow = ConcaveFlow(self.initial.p.to(dtype), self.initial.gamma.to(dtype), list(self.hamiltonians))
         if readable(flow.p):
             self._verify(flow.theta)
         return flow
@@ -183,14 +213,24 @@ class Solution(HopfSolution):
             result = quantity(self._net(dtype), x.to(dtype), times.to(dtype))
         else:
             result = self._search(quantity, x, times)
-        return result.to(dtype).reshape(shape + result.shape[1:])
+        return result.to(dtype).to(x.device).reshape(shape + result.shape[1:])
 
     @eager
     def _search(self, quantity: Callable[[Flow, Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
         self._verify()
         return quantity(
-            FLOWS[self.convexities[0]](*self._neurons(), self.hamiltonians, self.tolerance), x, times
+            FLOWS[self.convexities[0]](*self._neurons(), self.hamiltonians, self.tolerance),
+            x.cpu() if x.is_mps else x,
+            in_float64(times),
         )
+
+
+def _tangent_neurons(flow: Flow, x: Tensor, times: Tensor) -> Tensor:
+    """For each point, the (p, gamma, theta) of the neuron that touches S there: [B, n + 1 + N]."""
+    p = flow.momentum(x, times)
+    theta = flow.hamiltonians_at(p)
+    gamma = (p * x).sum(1) - (times * theta).sum(1) - flow.value(x, times)
+    return torch.column_stack([p, gamma, theta])
 
 
 def solve(
@@ -198,19 +238,22 @@ def solve(
     hamiltonian: Function | Sequence[Function],
     *,
     convexity: Convexity,
-    tolerance: float = 1e-6,
+    tolerance: float | None = None,
 ) -> Solution:
     """The viscosity solution of S_t + H(grad S) = 0 with S(., 0) = initial(., 0), as a module S(x, t).
 
-    `hamiltonian` maps [..., n] to [...] in torch operations, and may have kinks. Hopf's formula
+    `hamiltonian` is a function of the momentum alone, and not of x or t. It maps [..., n] to [...] in torch
+    operations, and may have kinks. Hopf's formula
 
         S(x, t) = max_p <p, x> - J*(p) - t H(p)
 
-    is evaluated according to `convexity`, which is checked by sampling:
+    is evaluated according to `convexity`. H is refused if a search finds that it does not have it.
 
     - "concave": exactly, by the net with theta_i = H(p_i).
-    - "convex": for each point, until a duality gap proves the error to be at most `tolerance`.
-    - "neither", in one dimension: by a net that is refined to `tolerance`.
+    - "convex": for each point, until a duality gap bounds the error by the tolerance.
+    - "neither", in one dimension: by a net that is refined to the tolerance.
+
+    By default the tolerance is 1e-6 of the problem's own size, in any units. A number is an absolute one.
 
     A list of N Hamiltonians, all convex or all concave, gives the solution of the multi-time system
     S_{t_k} + H_k(grad S) = 0, and t then ends in N.
@@ -222,33 +265,3 @@ def solve(
     ([0.125, 2.5], [[0.5], [1.0]])
     """
     return Solution(initial, hamiltonian, convexity, tolerance)
-
-
-def tangent_planes(function: Function, points: Tensor) -> MaxPlusHJ:
-    """The layer max_i {J(x_i) + <grad J(x_i), x - x_i>} of a convex function J's tangent planes.
-
-    `function` maps [..., n] to [...], and `points` is [m, n]. The layer lies below J, and touches it at the
-    points. A solution from it is in error by no more than the layer is at the feet of the characteristics.
-
-    >>> layer = tangent_planes(lambda x: x.square().sum(-1), torch.tensor([[-1.0], [0.0], [2.0]]))
-    >>> layer.p.flatten().tolist(), layer.gamma.tolist()
-    ([-2.0, 0.0, 4.0], [1.0, 0.0, 4.0])
-    """
-    check_floating(points, "points")
-    if points.ndim != 2 or points.numel() == 0:
-        raise ValueError(f"points must have shape [m, n] with m, n >= 1, got {list(points.shape)}.")
-    x = points.detach().double()
-    remedy = "For other initial data and a convex Hamiltonian, use hjtorch.nn.LaxOleinikHJ."
-    require_convexity(function, "convex", x, "function", remedy, 4096)
-    with torch.no_grad():
-        values, p = value_and_gradient(lambda x: call(function, x, "function"), x)
-    require_finite(values, x, "function")
-    require_finite(p, x, "The gradient of function")
-    gamma = (p * x).sum(1) - values
-    excess = max_plus(x, p, gamma) - values - 1e-6 * (values.abs() + gamma.abs().mean())
-    if excess.max() > 0:
-        where = describe(x[int(excess.argmax())])
-        raise ValueError(
-            f"function must be convex, but at {where} lies below one of its tangent planes. {remedy}"
-        )
-    return MaxPlusHJ.from_parameters(p=p.to(points.dtype), gamma=gamma.to(points.dtype))

@@ -1,33 +1,35 @@
-"""Whether a layer solves a given equation, and whether flows commute: proved, or only sampled."""
+"""Whether a layer solves a given equation, and whether that answer is proved or rests on samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.convexity import chords, require_convexity
+from hjtorch._inputs.convexity import require_convexity
 from hjtorch._inputs.functions import Function, call, require_finite
 from hjtorch._inputs.points import describe
+from hjtorch._inputs.regions import Hull
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._assumptions import prune
-from hjtorch.pde._chain import chain, for_each
-from hjtorch.pde._equation import conjugate, mixtures
+from hjtorch.pde._equation import mixtures
 from hjtorch.pde._hopf.derivatives import mix
-from hjtorch.pde._hopf.one_dimension import lower_hull
 from hjtorch.pde._neurons import Neurons, live_neurons, require_max_plus, to_numpy
-from hjtorch.pde._solve import Convexity, listed, solve
+from hjtorch.pde._solve import Convexity, listed
 
 _SAMPLED_CELLS = 256
+# A multi-time layer is tested with the other times held at these multiples of their typical size.
+_HELD_TIMES = (0.0, 0.1, 1.0, 10.0)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """An answer, true when `ok`. It is `proved` by a theorem or a counter-example, or else rests on samples.
+    """An answer, which is true when `ok`.
 
-    A proof takes a declared convexity on trust, once sampling has found nothing against it.
+    It is `proved`, up to rounding, by a theorem or a counter-example; otherwise it rests on samples. A
+    theorem that needs a convex or concave Hamiltonian counts only if that follows from the operations that
+    the Hamiltonian is made of, and not if a search merely found nothing against it.
     """
 
     ok: bool
@@ -47,9 +49,9 @@ def solves(
 ) -> Verdict:
     """Whether the layer is the viscosity solution of f_t + hamiltonian(grad f) = 0 from its own initial data.
 
-    Without the neurons that never win, it is exactly when (A2) holds, hamiltonian(p_i) = theta_i, and
-    `hamiltonian` is nowhere below the layer's own H on the hull of the p_i. The last is sampled, unless
-    `convexity` settles it. For a layer with N times, pass a list of N Hamiltonians.
+    Leave out the neurons that never win. The layer is then the solution if and only if (A2) holds,
+    hamiltonian(p_i) = theta_i, and `hamiltonian` is nowhere below the layer's own H on the hull of the p_i.
+    The last condition is sampled, unless `convexity` settles it. For a layer with N times, pass a list of N.
 
     >>> p = torch.tensor([[-1.0], [1.0]])
     >>> net = MaxPlusHJ.from_parameters(p=p, gamma=torch.zeros(2), theta=torch.full((2,), 0.5))
@@ -64,38 +66,48 @@ def solves(
         )
     if convexity not in ("convex", "concave", "neither"):
         raise ValueError(f'convexity must be "convex", "concave" or "neither", got {convexity!r}.')
-    live = layer.p[live_neurons(layer, "layer")].double()
-    for function in functions:
-        require_convexity(function, convexity, live, "hamiltonian", 'Leave convexity at "neither".', 4096)
+    if layer.p.is_mps:  # That device has no float64.
+        layer = MaxPlusHJ.from_parameters(p=layer.p.cpu(), gamma=layer.gamma.cpu(), theta=layer.theta.cpu())
+    live = live_neurons(layer, "layer")
+    hull, remedy = Hull(layer.p[live].double()), 'Leave convexity at "neither".'
+    proofs = [require_convexity(function, convexity, hull, "hamiltonian", remedy) for function in functions]
+
+    if convexity == "concave":
+        if (verdict := _at_neurons(*prune(layer), functions)) is not None:
+            return verdict
+        basis = "H is concave" if all(proofs) else "a search found nothing against H being concave"
+        return Verdict(True, all(proofs), f"theta_i = H(p_i) at every neuron that wins, and {basis}.")
+    theta = layer.theta.reshape(layer.neurons, -1)
+    if len(functions) == 1:
+        single = MaxPlusHJ.from_parameters(p=layer.p, gamma=layer.gamma, theta=theta[:, 0])
+        return _solves_one(single, functions[0], proved_convex=proofs[0])
 
     # A multi-time net solves its system if it solves each equation, wherever the other times are held.
-    theta = layer.theta.reshape(layer.neurons, -1)
-    holds = [0.0] if len(functions) == 1 else [0.0, 0.1, 1.0, 10.0]
-    if convexity == "concave":
-        every = _at_neurons(*prune(layer), functions)
-        if every is None:
-            return Verdict(True, True, "theta_i = H(p_i) at every neuron that wins, and H is concave.")
-        return every
-    for hold in holds:
+    spreads = theta[live].std(0, correction=0)
+    typical = (float(layer.gamma[live].std(correction=0) or layer.gamma[live].abs().max()) or 1) / spreads
+    typical = typical.where(spreads > 32 * torch.finfo(theta.dtype).eps * theta[live].abs().amax(0), 0)
+    for multiple in _HELD_TIMES:
         for k, function in enumerate(functions):
-            gamma = layer.gamma + hold * (theta.sum(1) - theta[:, k])
+            held = (multiple * typical).index_fill(0, live.new_tensor([k]), 0)
+            gamma = layer.gamma + (theta * held).sum(1)
             verdict = _solves_one(
-                MaxPlusHJ.from_parameters(p=layer.p, gamma=gamma, theta=theta[:, k]), function, convexity
+                MaxPlusHJ.from_parameters(p=layer.p, gamma=gamma, theta=theta[:, k]), function
             )
-            if len(functions) == 1:
-                return verdict
             if not verdict:
-                return Verdict(False, True, f"for time {k}, with the others at {hold:g}: {verdict.reason}")
-    return Verdict(True, False, f"each equation holds with the other times at {', '.join(map(str, holds))}.")
+                return Verdict(False, True, f"for time {k}, from t = {describe(held)}: {verdict.reason}")
+    return Verdict(True, False, f"each equation holds at {len(_HELD_TIMES)} settings of the other times.")
 
 
 def _allowance(layer: MaxPlusHJ, function: Function, theta: Tensor) -> Tensor:
-    """How far a Hamiltonian may be from theta through the rounding of the layer's theta, and of its p."""
-    rounding, p = max(32 * torch.finfo(layer.p.dtype).eps, 1e-9), layer.p.double()
-    jitter = torch.randn(p.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(p)
-    jitter *= rounding * p / 2
-    moved = torch.stack([call(function, at, "hamiltonian") for at in (p - jitter, p, p + jitter)]).diff(dim=0)
-    return rounding * (theta.abs() + layer.theta.abs().mean()) + moved.abs().nan_to_num(0, 0).mean()
+    """How far the Hamiltonian may be from each neuron's theta [m], through the rounding of theta and p."""
+    p, precision = layer.p.double(), 32 * torch.finfo(layer.p.dtype).eps
+    # Parameters that came from a fit or a linear program are good to about 1e-9 of their spread.
+    blur = precision * p.abs() + 1e-9 * (p - p.median(0).values).abs()
+    jitters = Hull(p).normal(2, *p.shape) * blur / 2
+    nearby = torch.stack([call(function, p + jitter, "hamiltonian") for jitter in (*jitters, *-jitters)])
+    moved = (nearby - call(function, p, "hamiltonian")).abs().nan_to_num(0, 0).amax(0)
+    own = moved + precision * theta.abs() + 1e-9 * (theta - theta.median()).abs()
+    return own + own.quantile(0.5, interpolation="higher")
 
 
 def _at_neurons(layer: MaxPlusHJ, names: Tensor, functions: Sequence[Function]) -> Verdict | None:
@@ -111,7 +123,7 @@ def _at_neurons(layer: MaxPlusHJ, names: Tensor, functions: Sequence[Function]) 
     return None
 
 
-def _solves_one(layer: MaxPlusHJ, function: Function, convexity: str) -> Verdict:
+def _solves_one(layer: MaxPlusHJ, function: Function, proved_convex: bool = False) -> Verdict:
     layer, names = prune(layer)
     neurons = Neurons(layer)
     if len(above := neurons.above_envelope(neurons.inner())):
@@ -123,21 +135,21 @@ def _solves_one(layer: MaxPlusHJ, function: Function, convexity: str) -> Verdict
         return verdict
 
     cells, complete = _cells(layer, neurons)
-    generator, p = torch.Generator().manual_seed(0), layer.p.double()
+    p, allowance = layer.p.double(), _allowance(layer, function, layer.theta.double())
+    hull = Hull(p)
     draws = max(1, min(2**16, 2**24 // layer.dim) // len(cells))
     for attempt in range(4):
         index = cells.repeat(draws if attempt else 1, 1)
-        weights = torch.rand(index.shape, generator=generator, dtype=torch.float64, device="cpu").to(p.device)
         # First each cell's centre, then points ever nearer its faces.
-        weights = (weights.log() * (0, 1, 3, 9)[attempt]).softmax(1)
+        weights = (hull.uniform(*index.shape).log() * (0, 1, 3, 9)[attempt]).softmax(1)
         points, own = mix(p, index, weights), (weights * layer.theta[index]).sum(1)
         values = require_finite(call(function, points, "hamiltonian"), points, "hamiltonian")
-        excess = own - values - _allowance(layer, function, own)
+        excess = own - values - (weights * allowance[index]).sum(1)
         if excess.max() > 0:
             j = int(excess.argmax())
             reason = f"at p = {describe(points[j])} the Hamiltonian is {values[j]:.6g}"
             return Verdict(False, True, f"{reason}, below the layer's own {own[j]:.6g}.")
-    if complete and (convexity == "convex" or len(p) == 1):
+    if complete and (proved_convex or len(p) == 1):
         return Verdict(
             True, True, "the Hamiltonian is convex and meets the layer's own at every cell's centre."
         )
@@ -155,93 +167,9 @@ def _cells(layer: MaxPlusHJ, neurons: Neurons) -> tuple[Tensor, bool]:
         return torch.as_tensor(neurons.p[:, 0].argsort(), device=layer.p.device).unfold(0, 2, 1), True
     # Small cells are found by looking beside each neuron, and large ones by looking anywhere.
     p = layer.p.double()
-    anywhere = chords(p, max(_SAMPLED_CELLS, count))[0]
-    beside = p.lerp(anywhere[torch.arange(count) % len(anywhere)].lerp(p.mean(0), 0.1), 1e-2)
+    anywhere = Hull(p).chords(max(_SAMPLED_CELLS, count))[0]
+    beside = p.lerp(anywhere[:count].lerp(p.mean(0), 0.1), 1e-2)
     found = mixtures(neurons, to_numpy(torch.cat([anywhere[:_SAMPLED_CELLS], beside])), time=0)
     heaviest = np.take_along_axis(found.neurons, found.weights.argmax(1)[:, None], axis=1)
     cells = np.sort(np.where(found.weights > 0, found.neurons, heaviest)[found.inside], axis=1)
     return torch.as_tensor(np.unique(cells, axis=0), device=layer.p.device), False
-
-
-@torch.no_grad()
-def commute(
-    initial: MaxPlusHJ,
-    hamiltonians: Sequence[Function],
-    *,
-    convexity: Convexity | Sequence[Convexity],
-    tolerance: float = 1e-6,
-) -> Verdict:
-    """Whether the flows of these Hamiltonians, from this initial data, give the same result in any order.
-
-    Only then does the multi-time system have a viscosity solution. They do if all are convex or all concave.
-    Otherwise each pair is run in both orders, for times from 0.1 to 10, and compared at sampled points.
-
-    >>> absolute = MaxPlusHJ.from_parameters(p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2))
-    >>> pair = [lambda p: 1 - p.abs().sum(-1), lambda p: p.abs().sum(-1) - 1]
-    >>> commute(absolute, pair, convexity=["concave", "convex"]).ok
-    False
-    """
-    convexities = for_each(convexity, len(hamiltonians))
-    for function, kind in zip(hamiltonians, convexities, strict=True):
-        solve(initial, function, convexity=kind, tolerance=tolerance)
-    if len(hamiltonians) == 1 or set(convexities) in ({"convex"}, {"concave"}):
-        return Verdict(True, True, "Hamiltonians of one convexity add up in Hopf's formula.")
-
-    live = live_neurons(initial, "initial")
-    initial = MaxPlusHJ.from_parameters(p=initial.p[live].double(), gamma=initial.gamma[live].double())
-    for pair in combinations(range(len(hamiltonians)), 2):
-        i, j = sorted(pair, key=lambda k: convexities[k] != "concave")
-        if convexities[i] == convexities[j] != "neither":
-            continue
-        functions, kinds = [hamiltonians[i], hamiltonians[j]], [convexities[i], convexities[j]]
-        for s, t in (1.0, 1.0), (0.1, 0.1), (10.0, 10.0), (0.1, 1.0), (1.0, 0.1):
-            forwards = chain(initial, functions, [s], convexity=kinds, tolerance=tolerance / 10)
-            x = _places(initial, functions, s + t)
-            value = forwards(x, s + t)
-            if initial.dim == 1:
-                other = chain(initial, functions[::-1], [t], convexity=kinds[::-1], tolerance=tolerance / 10)(
-                    x, s + t
-                )
-            else:
-                other = _joint_objective(initial, functions, (s, t), x, forwards.momentum(x, s + t))
-            difference = (other - value).abs()
-            k = int(difference.argmax())
-            if difference[k] > tolerance + 1e-12 * value.abs().max():
-                reason = (
-                    f"the order of flow {i} for {s:g} and flow {j} for {t:g} matters at x = {describe(x[k])}."
-                )
-                return Verdict(False, initial.dim == 1, reason)
-    return Verdict(True, False, "each pair of flows gave the same values in both orders.")
-
-
-def _places(initial: MaxPlusHJ, functions: Sequence[Function], time: float) -> Tensor:
-    """Points at many scales about the kinks of the initial data, where the order of flows shows."""
-    p, gamma = initial.p, initial.gamma
-    generator = torch.Generator().manual_seed(0)
-    count = 1024 if initial.dim == 1 else max(8, min(128, 2**20 // initial.dim))
-    noise = torch.randn(2, count, initial.dim + 1, generator=generator, dtype=p.dtype, device="cpu").to(
-        p.device
-    )
-    width = (p - p.mean(0)).norm(dim=1).max().clamp_min(1e-100)
-    if initial.dim == 1 and len(hull := lower_hull(p[:, 0], gamma)) > 1:
-        x = (gamma[hull].diff() / p[hull, 0].diff())[torch.arange(count) % (len(hull) - 1), None]
-    else:
-        x = noise[0, :, 1:] * noise[0, :, :1].exp() * (gamma - gamma.mean()).abs().max() / width
-    speed = sum(
-        (values - values.mean()).abs().max() for values in (call(f, p, "hamiltonian") for f in functions)
-    )
-    spread = (2 * noise[1, :, :1] - 1).exp() * time * (speed / width).clamp_min(1e-3)
-    return x + noise[1, :, 1:] * spread
-
-
-def _joint_objective(
-    initial: MaxPlusHJ, functions: Sequence[Function], times: tuple[float, float], x: Tensor, p: Tensor
-) -> Tensor:
-    """Hopf's objective for the sum of a concave and a convex Hamiltonian, at momenta p.
-
-    Its maximum is the result of the convex flow and then the concave one. The other order maximises an
-    objective that is nowhere smaller, so where that has one maximiser p, the orders agree only if this
-    reaches the same value there.
-    """
-    spent = sum(t * call(function, p, "hamiltonian") for function, t in zip(functions, times, strict=True))
-    return (p * x).sum(1) - conjugate(initial, p) - spent

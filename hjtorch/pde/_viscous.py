@@ -1,28 +1,28 @@
 """Viscous equations: Cole-Hopf nets for any initial data, and the limit of smooth layers as eps goes to 0."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hjtorch._inputs.functions import Function, call, hold
+from hjtorch._inputs.functions import Function, call, hold, identify
 from hjtorch._inputs.gradients import value_and_gradient
-from hjtorch._inputs.points import check_positive, describe, forward_points
+from hjtorch._inputs.points import check_positive, forward_points, in_float64
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager
 from hjtorch.nn import LaxOleinikHJ, LogSumExpHJ, MaxPlusHJ, ViscousHJ
-from hjtorch.nn._lax_oleinik import cole_hopf_net
+from hjtorch.pde._quadrature.integrand import Integrand
+from hjtorch.pde._quadrature.refinement import TooManyNodes, converged_net
 
-_MOST_NEURONS = 2**22
-# In units of the heat kernel's width sqrt(eps t): the first lattice's spacing, and its margin.
-_SPACING, _MARGIN = 0.7, 8.0
-# Wells in the data are sought on this many nested lattices, each twice as wide as the last.
-_SHELLS = 12
-# The nodes along an axis, in 1, 2 and 3 dimensions, of those and of the lattice that seeks narrow wells.
-_SHELL_NODES, _FINE_NODES = (1024, 48, 16), (8192, 96, 24)
+# Points share a lattice if they span at most this many widths of the heat kernel, in 1, 2 and 3 dimensions.
+_GROUP_WIDTHS = (512, 48, 16)
 
 
-class ColeHopfSolution(nn.Module):
+class ColeHopfSolution(ModuleWithSettings):
     """The solution S(x, t) that `cole_hopf` returns. x is [..., n], and t >= 0 broadcasts with [...]."""
+
+    _restored_settings = ("eps", "tolerance")
 
     def __init__(self, initial: Function, eps: float, tolerance: float) -> None:
         super().__init__()
@@ -48,16 +48,21 @@ class ColeHopfSolution(nn.Module):
     def extra_repr(self) -> str:
         return f"eps={self.eps}, tolerance={self.tolerance}"
 
+    def _required_settings(self) -> dict[str, Any]:
+        # The dimension is not known until a call, so take the first that the data accept.
+        found = [identify(self.initial, dim) for dim in (1, 2, 3)]
+        return {"initial": next((each for each in found if each.values is not None), found[0])}
+
     @eager
     def _evaluate(self, quantity: str, x: Tensor, t: float | Tensor) -> Tensor:
         dim = x.shape[-1] if isinstance(x, Tensor) and x.ndim else 1
         points, times, shape = forward_points(x, t, dim, None)
         if dim > 3:
             raise ValueError(
-                f"x must have shape [..., n] with n at most 3, got {list(x.shape)}: the net is a lattice. In "
-                "one dimension pass x[..., None]; in many, give hjtorch.nn.LaxOleinikHJ samples of your own."
+                f"x must have shape [..., n] with n at most 3, got {list(x.shape)}: the integral is taken "
+                "on a lattice. In one dimension pass x[..., None]."
             )
-        points, times = points.double(), times.double().expand(len(points), 1)
+        points, times = in_float64(points), in_float64(times).expand(len(points), 1)
         finite = points.isfinite().all(1) & times[:, 0].isfinite()
         started = times[:, 0] > 0
         rows = [(~finite).nonzero()[:, 0], (finite & ~started).nonzero()[:, 0]]
@@ -66,127 +71,48 @@ class ColeHopfSolution(nn.Module):
         pending = [(finite & started).nonzero()[:, 0]]
         while pending and len(at := pending.pop()):
             own, own_times = points[at], times[at]
-            if (half := self._split(quantity, own.detach(), own_times.detach()[:, 0])) is not None:
-                pending += [at[half], at[~half]]
-                continue
-            rows.append(at)
-            parts.append(self._converged(quantity, own, own_times))
+            # A second derivative loses more to rounding, which grows with the square of the group's width.
+            widths = min(_GROUP_WIDTHS[dim - 1], 512 if quantity in ("value", "momentum") else 64)
+            if (half := self._half(own.detach(), own_times.detach()[:, 0], widths, 16 ** (1 / dim))) is None:
+                try:
+                    parts.append(self._integrate(quantity, own, own_times))
+                    rows.append(at)
+                    continue
+                except TooManyNodes:  # Points that lie closer together need fewer nodes.
+                    if (half := self._half(own.detach(), own_times.detach()[:, 0], 3, 1.5)) is None:
+                        raise
+            pending += [at[half], at[~half]]
         result = torch.cat(parts)[torch.cat(rows).argsort()]
-        return result.to(x.dtype).reshape(shape + result.shape[1:])
+        return result.to(x.dtype).to(x.device).reshape(shape + result.shape[1:])
 
-    def _split(self, quantity: str, x: Tensor, t: Tensor) -> Tensor | None:
-        """Half of the points, if one lattice would be too fine for the latest or too wide for the nearest."""
-        earliest, latest = t.aminmax()
-        if latest > 16 ** (1 / x.shape[1]) * earliest:
-            return t < (earliest.sqrt() * latest.sqrt())
-        low, high = x.aminmax(dim=0)
+    def _half(self, x: Tensor, t: Tensor, widths: float, ratio: float) -> Tensor | None:
+        """A mask of half of the points, if their times exceed this ratio or they span more kernel widths."""
+        (earliest, latest), (low, high) = t.aminmax(), x.aminmax(dim=0)
+        if latest > ratio * earliest:
+            return t < earliest.sqrt() * latest.sqrt()
         axis = int((high - low).argmax())
-        width, extent = math.sqrt(self.eps * earliest), float((high - low)[axis])
-        cancels = (
-            extent > 16 * width and self._rounding(quantity, extent, float(earliest), 0) > self.tolerance
-        )
-        if cancels or extent > (512, 48, 16)[x.shape[1] - 1] * width:
+        if (high - low)[axis] > widths * math.sqrt(self.eps * earliest):
             return x[:, axis] <= (low[axis] + (high - low)[axis] / 2.001)
         return None
 
-    def _rounding(self, quantity: str, reach: float, t: float, size: float) -> float:
-        """A bound on a net's rounding error: its scores are as large as reach^2 / t, and cancel."""
-        order = {"value": 0, "momentum": 1}.get(quantity, 2)
-        return 2e-16 * (reach**2 / t + size) / (self.eps * t) ** (order / 2)
-
-    def _converged(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
-        """Widen the lattice until that changes nothing, then refine it until that changes nothing."""
-        earliest, latest = (float(time) for time in t.detach().aminmax())
-        spacing, margin = _SPACING * math.sqrt(self.eps * earliest), _MARGIN * math.sqrt(self.eps * latest)
-        low, high = x.detach().aminmax(dim=0)
-
-        def net(spacing: float, margin: float, quantity: str, every: int = 1) -> Tensor:
-            neurons = self._lattice(low - margin, high + margin, spacing)
-            return cole_hopf_net(quantity, x[::every], t[::every], *neurons, self.eps)
-
-        def close(a: Tensor, b: Tensor, rounding: float) -> bool:
-            return bool(((a - b).abs() <= (self.tolerance + rounding) * (1 + b.abs())).all())
-
-        with torch.no_grad():
-            u, a, distance = self._surroundings(low, high, margin)
-
-            def well_beyond(margin: float, values: Tensor) -> bool:
-                ceiling = values - self.eps * math.log(self.tolerance)
-                rivals = (distance > margin) & (a + distance.square() / (2 * latest) < ceiling.max())
-                if not rivals.any():
-                    return False
-                heights = a[rivals] + self._cell(spacing, len(low))
-                return bool((cole_hopf_net("value", x, t, u[rivals], heights, self.eps) < ceiling).any())
-
-            # Steep data and deep wells pull weight from afar. S / eps is the logarithm of the total weight.
-            narrow = net(spacing, margin, "value")
-            while True:
-                wide = net(spacing, 2 * margin, "value")
-                if close(narrow / self.eps, wide / self.eps, 1e-14) and not well_beyond(2 * margin, wide):
-                    break
-                narrow, margin = wide, 2 * margin
-            margin *= 1.25
-
-            # Successive lattices may all miss a narrow well, so a few points are tried on a much finer one.
-            finest = (float((high - low).max()) + 2 * margin) / _FINE_NODES[len(low) - 1]
-            if spacing > finest:
-                every = len(x) // 32 + 1
-                found, seen = net(finest, margin, "value", every), narrow[::every]
-                while spacing > finest and not close(seen, found, 0):
-                    spacing *= 0.618
-                    seen = net(spacing, margin, "value", every)
-            coarse = narrow if quantity == "value" else net(spacing, margin, quantity)
-        rounding = self._rounding(
-            quantity, float((high - low).max()) + margin, earliest, float(narrow.abs().max())
-        )
-        if rounding > max(1e-3, self.tolerance) * (1 + coarse.abs().max()):
-            raise ValueError(
-                f"t must be 0, or large enough that rounding leaves the {quantity}, got {earliest:.3g}."
-            )
-        agreed = 0
-        while True:
-            spacing *= 0.618  # no two lattices meet a kink of the data in the same way
-            fine = net(spacing, margin, quantity)
-            agreed = agreed + 1 if close(coarse, fine.detach(), rounding) else 0
-            if agreed == 2 or (agreed and close(coarse, fine.detach(), rounding - 0.999 * self.tolerance)):
-                return fine
-            coarse = fine.detach()
-
-    def _surroundings(self, low: Tensor, high: Tensor, margin: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Samples u ever farther around a box; the data there, or +inf on overflow; their distances."""
-        ticks = torch.linspace(0, 1, _SHELL_NODES[len(low) - 1] + 1).to(low)
-        unit = torch.cartesian_prod(*[ticks] * len(low)).view(-1, len(low))
-        reach = margin * 2 ** torch.arange(2, 2 + _SHELLS).to(low)[:, None, None]
-        u = (low - reach + unit * (high - low + 2 * reach)).flatten(0, 1)
-        a = call(self.initial, u, "initial").nan_to_num(torch.inf, torch.inf, torch.inf)
-        return u, a, (u - u.clamp(low, high)).abs().amax(1)
-
-    def _cell(self, spacing: float, dim: int) -> float:
-        """What a neuron adds to its sample of the data, to stand for one cell of a lattice."""
-        return self.eps * dim * (math.log(2 * math.pi * self.eps) / 2 - math.log(spacing))
-
-    def _lattice(self, low: Tensor, high: Tensor, spacing: float) -> tuple[Tensor, Tensor]:
-        """Neurons (u, a) that make the net the trapezoidal rule for the Cole-Hopf integral."""
-        first, counts = (low / spacing).floor(), ((high - low) / spacing + 3).tolist()
-        if math.prod(counts) > _MOST_NEURONS:
-            raise ValueError(
-                f"The Cole-Hopf integral must reach a tolerance of {self.tolerance:.3g} on {_MOST_NEURONS} "
-                "neurons, but does not. Either it diverges, or initial is too rough or steep for this eps "
-                "and t; then pass a larger tolerance or eps."
-            )
-        axes = [
-            (start + torch.arange(int(count)).to(low)) * spacing
-            for start, count in zip(first, counts, strict=True)
-        ]
-        u = torch.cartesian_prod(*axes).view(-1, len(axes))
-        a = call(self.initial, u, "initial")
-        if not (a > -torch.inf).all():
-            where = describe(u[~(a > -torch.inf)][0])
-            raise ValueError(f"initial must be defined on all of space, but is NaN or -inf at {where}.")
-        return u, a + self._cell(spacing, len(axes))
+    def _integrate(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
+        integrand = Integrand(self.initial, self.eps, x, t)
+        nodes, shifts, result = converged_net(integrand, quantity, self.tolerance)
+        if torch.is_grad_enabled() and (
+            x.requires_grad or t.requires_grad or integrand.data(nodes[:2]).requires_grad
+        ):
+            result = integrand.evaluate(quantity, nodes, integrand.data(nodes) + shifts)
+        if quantity == "value":
+            return result
+        rounding = integrand.rounding(quantity).view(-1, *[1] * (result.ndim - 1))
+        if rounding.max() <= 0.1 * self.tolerance * result.abs().max():
+            return result
+        # At very early times a derivative's rounding error is large, and the data's own is more accurate.
+        start = self._at_start(quantity, x, t[:, 0])
+        return start.where((start - result).abs() <= rounding, result)
 
     def _at_start(self, quantity: str, x: Tensor, t: Tensor) -> Tensor:
-        """The initial data and their derivatives, by autograd. `t` is 0, and there for its gradient."""
+        """The initial data and their derivatives, by autograd. They get the derivative in t, near 0, too."""
         if len(x) == 0:
             return x if quantity == "momentum" else t
 
@@ -216,9 +142,10 @@ class ColeHopfSolution(nn.Module):
 def cole_hopf(initial: Function, *, eps: float, tolerance: float = 1e-6) -> ColeHopfSolution:
     """The solution of S_t + |grad S|^2 / 2 = (eps / 2) laplacian S with S(., 0) = initial, as a module.
 
-    `initial` maps [..., n] to [...] for n up to 3, and need not be convex. Each call lays Cole-Hopf
-    nets on lattices about its points, and widens and refines them until the result changes by less than
-    `tolerance` times (1 + its size). For analytic data it is then usually exact to rounding.
+    `initial` maps [..., n] to [...] for n up to 3. It need not be convex, and may have kinks. Each call
+    searches for the places that carry weight in the Cole-Hopf integral, and refines lattices there until the
+    result changes by less than `tolerance`. That is relative to the result's own size, in any units.
+    For analytic data the result is usually exact to rounding.
 
     >>> solution = cole_hopf(lambda x: x.square().sum(-1) / 2, eps=0.1)
     >>> solution.momentum(torch.tensor([[3.0]]), 2.0)  # x / (1 + t)

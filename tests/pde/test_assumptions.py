@@ -121,3 +121,12 @@ def test_layers_that_the_theorems_do_not_cover_are_refused():
         pde.check(MaxPlusHJ(2, 3, heads=2))
     with pytest.raises(ValueError, match="neuron 1 holds NaN"):
         pde.check(net([0, torch.nan], [0, 0]))
+
+
+def test_prune_thins_neurons_that_float32_cannot_tell_apart():
+    """Each neuron is within rounding of its two neighbours' mixture, so not all of those can go."""
+    x = torch.linspace(-0.1, 0.1, 300)[:, None] + 1
+    layer = pde.tangent_planes(lambda x: x.square().sum(-1) / 2, x)
+    smaller, kept = pde.prune(layer)
+    assert 20 < len(kept) < 200
+    torch.testing.assert_close(smaller(x), layer(x), atol=2e-6, rtol=0)

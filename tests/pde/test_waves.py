@@ -64,6 +64,11 @@ def test_finite_volumes_converge_to_the_entropy_solution(flux, states, jumps):
     assert errors[1] < min(0.6 * errors[0], 0.015)
 
 
+def test_a_step_function_at_the_start():
+    u = pde.entropy_solution(burgers, [0, 1, 0.5], [0, 1])
+    assert u(tensor([-1, 0.5, 2]), 0.0).tolist() == [0, 1, 0.5]
+
+
 def test_a_flux_with_an_infinite_slope():
     x = tensor([0.4, 0.6, 5, 100])
     torch.testing.assert_close(
@@ -183,7 +188,53 @@ def test_cole_hopf_for_data_that_overflow_far_away():
 def test_cole_hopf_refuses_what_it_cannot_sum():
     with pytest.raises(ValueError, match="diverges"):
         pde.cole_hopf(lambda x: -kinetic(x), eps=0.1)(torch.zeros(1, 1), 2.0)
-    with pytest.raises(ValueError, match="rounding"):
-        pde.cole_hopf(cosine, eps=0.1).laplacian(torch.zeros(1), 1e-15)
     with pytest.raises(ValueError, match="at most 3"):
         pde.cole_hopf(cosine, eps=0.1)(torch.zeros(9), 1.0)
+
+
+def one_norm_solution(x, t, eps):
+    sides = [
+        (t / 2 - s * x) / eps + torch.special.log_ndtr((s * x - t) / math.sqrt(eps * t)) for s in (1, -1)
+    ]
+    return -eps * torch.logaddexp(*sides).sum(-1)
+
+
+def test_cole_hopf_for_kinks_in_two_dimensions(device):
+    x = tensor([[0, 0], [0.4, -1.3]]).requires_grad_()
+    exact = one_norm_solution(x, 1.0, 0.2)
+    value = pde.cole_hopf(lambda x: x.abs().sum(-1), eps=0.2)(x.to(device), 1.0).cpu()
+    torch.testing.assert_close(value, exact, atol=1e-6, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(a.sum(), x) for a in (value, exact)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("width", "depth", "slope"), [(0.05, 4.6, 0.0), (0.04, 9.0, 2.0)])
+def test_cole_hopf_finds_a_narrow_well_in_three_dimensions(device, width, depth, slope):
+    """In the first case the well and the plain about the point carry like weights. The integral is radial."""
+    centre, eps, r = 3 * tensor([0.36, -0.8, 0.48]), 0.01, (torch.arange(60_000).double() + 0.5) * 1e-4
+
+    def well(r):
+        return -depth * (-r.square() / (2 * width**2)).exp()
+
+    shells = (r / 3 * 1e-4 / math.sqrt(2 * math.pi * eps)).log() + (-(-6 * r / eps).expm1()).log()
+    exact = -eps * (shells - (well(r) + (r - 3) ** 2 / 2) / eps).logsumexp(0) + slope**2 / 2
+    solution = pde.cole_hopf(lambda x: well((x - centre).norm(dim=-1)) + slope * x[..., 0], eps=eps)
+    torch.testing.assert_close(
+        solution(tensor([slope, 0, 0]).to(device), 1.0).cpu(), exact, atol=1e-6, rtol=0
+    )
+
+
+def test_cole_hopf_for_steep_and_for_stiff_data():
+    x = torch.randn(4, 2).double()
+    torch.testing.assert_close(
+        pde.cole_hopf(lambda x: 300 * x[..., 0], eps=0.1)(x, 1.0), 300 * x[:, 0] - 45_000
+    )
+    torch.testing.assert_close(
+        pde.cole_hopf(lambda x: 1e4 * kinetic(x), eps=0.1).momentum(x, 1.0), x / 1.0001
+    )
+
+
+@pytest.mark.parametrize("t", [1e-9, 1e-12, 1e-15])
+def test_cole_hopf_keeps_its_derivatives_at_very_early_times(t):
+    x = tensor([[0.0], [0.3]])
+    laplacian = pde.cole_hopf(cosine, eps=0.1).laplacian(x, t)
+    torch.testing.assert_close(laplacian, -(math.pi**2) * cosine(x), atol=1e-6, rtol=0)

@@ -2,7 +2,7 @@
 
 Hopf's maximiser at the centre of a box is a neuron, whose score is a lower bound everywhere. S less that
 score is convex, so in the box it is largest at a corner. Where upper bounds at the corners show it to be
-within the tolerance, the neuron serves every point of the box.
+within the tolerance, the neuron is used for every point of the box.
 """
 
 import itertools
@@ -12,24 +12,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.chunks import budget
 from hjtorch.pde._hopf.problem import Maximiser, dot
 
-# A lattice is worth its solves when there are this many points for each.
+# A lattice is used only if there are this many points for each solve that it needs.
 _POINTS_PER_SOLVE = 6
-_FIRST = 4
-_CHUNK = 2**14
+# The boxes along each axis of the first lattice, and the fewest points for which any is tried.
+_FIRST, _FEWEST_POINTS = 4, 2**14
 
 
 def values_by_boxes(
     maximise: Callable[[Tensor, float], Maximiser], x: Tensor, extent: Tensor, tolerance: float
 ) -> Tensor | None:
-    """S at x [B, n], with NaN where a point needs a solve of its own; None if boxes do not pay.
+    """S at x [B, n], with NaN where a point needs a solve of its own; None if boxes would be slower.
 
     `extent` [n] bounds the momenta.
     """
     count, dim = x.shape
     finest = int((count / (2 * _POINTS_PER_SOLVE)) ** (1 / dim)) - 1
-    if count < _CHUNK or finest < _FIRST:
+    if count < _FEWEST_POINTS or finest < _FIRST:
         return None
     low, high = _bounds(x)
     width = (high - low).clamp_min(1e-100)
@@ -50,8 +51,8 @@ def values_by_boxes(
 
     values = offsets.new_empty(count)
     strides = low.new_tensor([sides**axis for axis in reversed(range(dim))])
-    # Vectors as long as a chunk: broadcasting along a short last axis is several times slower.
-    size = _CHUNK if x.is_cpu else min(count, 2**22)
+    # These are repeated for a whole chunk, since broadcasting along a short last axis is much slower.
+    size = min(count, budget(low) // (2 * dim))
     origin, scale = low.repeat(size, 1), (sides / width).repeat(size, 1)
     for points, out in zip(x.split(size), values.split(size), strict=True):
         points = points.double()

@@ -1,69 +1,104 @@
-"""The flow of convex Hamiltonians: Hopf's formula for each point, certified by a duality gap."""
+"""The flow of convex Hamiltonians: Hopf's formula for each point, certified by a duality gap.
+
+Without a tolerance, the gap is relative to the size of each point's own problem. That size is the smaller of
+
+- the action, |<p, x - foot>|, which stays small at late times and beside very steep neurons; and
+- t (mean_i H(p_i) - H(mean_i p_i)), which does not grow when an affine function is added to H or to J.
+
+The action counts as at least 1e-7 of the second, since it is 0 at the minimum of H. Both scale with S,
+ and neither depends on the units or the origin of x and t.
+"""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.chunks import map_chunks
+from hjtorch._inputs.chunks import budget, map_chunks
 from hjtorch._inputs.points import describe
 from hjtorch.pde._hopf.boxes import values_by_boxes
 from hjtorch.pde._hopf.cutting_planes import cut
-from hjtorch.pde._hopf.flow import SearchFlow
-from hjtorch.pde._hopf.problem import Maximiser, Problem, assemble
+from hjtorch.pde._hopf.flow import ABSOLUTE_AIM, RELATIVE_TOLERANCE, SearchFlow
+from hjtorch.pde._hopf.problem import HopfProblem, Maximiser, assemble
 from hjtorch.pde._hopf.quasi_newton import ascend
 
 
 class ConvexFlow(SearchFlow):
-    def maximise(self, problem: Problem, x: Tensor, times: Tensor) -> Maximiser:
-        return maximise(problem, x, times, self.tolerance)
+    """Quasi-Newton steps for every point, then cutting planes for those that meet a kink of H."""
+
+    def maximise(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Maximiser:
+        return self._maximise(problem, x, times, self.tolerance)
 
     @torch.no_grad()
-    def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
-        def each(x: Tensor, times: Tensor) -> Tensor:
-            def chunk(x: Tensor, times: Tensor) -> Tensor:
-                return self.maximise(problem, x.double(), times.expand(len(x), -1)).value
+    def estimate(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Tensor:
+        def solve(x: Tensor, times: Tensor, tolerance: float | None = self.tolerance) -> Maximiser:
+            return self._maximise(problem, x.double(), times.expand(len(x), -1), tolerance)
 
-            return map_chunks(
-                chunk, x, times, width=8 // x.itemsize * problem.points.shape[1], iterative=True
-            )
+        def each(x: Tensor) -> Tensor:
+            width = 8 // x.itemsize * problem.points.shape[1]
+            return map_chunks(lambda x, t: solve(x, t).value, x, times, width=width, iterative=True)
 
-        def corners(x: Tensor, tolerance: float) -> Maximiser:
-            return maximise(problem, x, times.expand(len(x), -1), tolerance)
-
-        shared = len(times) == 1 and problem.basis is None
-        values = values_by_boxes(corners, x, problem.extent, self.tolerance) if shared else None
+        if self.tolerance is None or len(times) > 1 or problem.basis is not None:
+            return each(x)
+        values = values_by_boxes(lambda x, gap: solve(x, times, gap), x, problem.extent, self.tolerance)
         if values is None:
-            return each(x, times)
+            return each(x)
         rest = values.isnan().nonzero()[:, 0]
         if len(rest):
-            values[rest] = each(x[rest], times)
+            values[rest] = each(x[rest])
         return values
 
-
-def maximise(problem: Problem, x: Tensor, times: Tensor, tolerance: float) -> Maximiser:
-    """Close every gap to the tolerance, or to the rounding of the terms if that is larger; else raise."""
-    # A fan is as narrow as t is small, and the momentum inside it should be no less accurate for that.
-    aim = tolerance * times.sum(1).clamp_max(1)
-    # Inference mode saves a third of the cost of a small operation. `assemble` copies its tensors out.
-    with torch.inference_mode():
-        reduced = problem.coordinates(x)
-        parts = list(ascend(problem, reduced, times, aim))
-    first = best = assemble(parts, len(x))
-    # Nearly parallel planes can break a basis down. Such a point goes again, with more care.
-    for fast, allowed in (True, aim), (False, torch.full_like(aim, tolerance)):
-        rows = (~(best.gap <= torch.maximum(allowed, best.noise))).nonzero()[:, 0]
-        if len(rows) == 0:
-            break
-        with torch.inference_mode():
-            answers = cut(problem, reduced[rows], times[rows], allowed[rows], first[rows], fast=fast)
-            parts += [(rows[at], answer) for at, answer in answers]
-        best = assemble(parts, len(x))
-
-    excess = (best.gap.abs() / (32 * best.noise).clamp_min(tolerance)).nan_to_num(torch.inf)
-    if excess.max() > 1:
-        worst = int(excess.argmax())
-        raise ArithmeticError(
-            f"Hopf's formula must be solved to a gap of {tolerance:.3g}, but stopped at "
-            f"{best.gap[worst]:.3g} for x = {describe(x[worst])}, t = {describe(times[worst])}. The "
-            "Hamiltonian may not be convex there, or may round coarsely; then pass a larger tolerance."
+    @cached_property
+    def _bends(self) -> Tensor:
+        """mean_i H(p_i) - H(mean_i p_i) for each Hamiltonian, [N], over as many neurons as cost little."""
+        p = self.p.detach()
+        p = p[:: max(1, len(p) // max(2, budget(p) // p.shape[1]))]
+        return (
+            (self.hamiltonians_at(p).mean(0) - self.hamiltonians_at(p.mean(0, keepdim=True))[0])
+            .nan_to_num(0, 0, 0)
+            .abs()
         )
-    return best
+
+    def _maximise(self, problem: HopfProblem, x: Tensor, times: Tensor, tolerance: float | None) -> Maximiser:
+        """Close every gap to the tolerance, or to the rounding of the terms if that is larger; else raise."""
+        if tolerance is None:
+            bend = times @ self._bends
+            ceiling = (RELATIVE_TOLERANCE * bend).clamp_max(ABSOLUTE_AIM)
+        else:
+            # A fan is as narrow as t is small, and the momentum in it should be no less accurate for that.
+            ceiling = tolerance * times.sum(1).clamp_max(1)
+
+        def allowed(best: Maximiser) -> Tensor:
+            if tolerance is not None:
+                return torch.full_like(ceiling, tolerance)
+            return RELATIVE_TOLERANCE * torch.fmin(best.action, bend).maximum(1e-7 * bend)
+
+        # Inference mode saves a third of the cost of a small operation. `assemble` copies its tensors out.
+        with torch.inference_mode():
+            reduced = problem.coordinates(x)
+            parts = list(ascend(problem, reduced, times, ceiling))
+        first = best = assemble(parts, len(x))
+        # Nearly parallel tangent planes can make a basis singular. Such a point is solved again, more slowly.
+        for fast in True, False:
+            aim = allowed(best) if tolerance and not fast else allowed(best).minimum(ceiling)
+            rows = (~(best.gap <= torch.maximum(aim, best.noise))).nonzero()[:, 0]
+            if len(rows) == 0:
+                break
+            aim = aim if tolerance and not fast else ceiling
+            with torch.inference_mode():
+                for at, answer in cut(problem, reduced[rows], times[rows], aim[rows], first[rows], fast=fast):
+                    if not fast:
+                        better = answer.gap.abs() < best.gap[rows[at]].abs().nan_to_num(torch.inf)
+                        at, answer = at[better], answer[better]
+                    parts.append((rows[at], answer))
+            best = assemble(parts, len(x))
+
+        wanted = torch.maximum(allowed(best), 32 * best.noise)
+        if not (closed := best.gap.abs() <= wanted).all():
+            worst = int((~closed).nonzero()[0])
+            raise ArithmeticError(
+                f"Hopf's formula must be solved to a gap of {wanted[worst]:.3g}, but stopped at "
+                f"{best.gap[worst]:.3g} for x = {describe(x[worst])}, t = {describe(times[worst])}. The "
+                "Hamiltonian may not be convex there, or may round coarsely; then pass a larger tolerance."
+            )
+        return best

@@ -45,7 +45,7 @@ def mix(p: Tensor, index: Tensor, weights: Tensor) -> Tensor:
 
 @dataclass
 class Lagrangian:
-    """L for a batch of maximisers, as a function of (weights, shares, x, times, p, gamma, *trainable)."""
+    """L for some points, as a function of (weights, shares, x, times, p, gamma, *trainable)."""
 
     hamiltonians: Sequence[Function]
     trainable: Sequence[Tensor]  # what the Hamiltonians close over
@@ -57,7 +57,9 @@ class Lagrangian:
         weights, shares, x, times, p, gamma, *trainable = inputs
         stand_ins = dict(zip(map(id, self.trainable), trainable, strict=True))
         momentum = mix(p, self.index, weights)
-        if stand_ins and {id(a) for a in trainable_tensors(self.hamiltonians, p[:2])} != set(stand_ins):
+        if stand_ins and {id(a) for a in trainable_tensors(self.hamiltonians, p[:2], "hamiltonian")} != set(
+            stand_ins
+        ):
             raise RuntimeError(
                 "hamiltonian must use the same tensors in the backward pass as in the forward one, but they "
                 "were replaced, as by torch.func.functional_call. Call backward before replacing them."
@@ -66,8 +68,8 @@ class Lagrangian:
         times = times.repeat_interleave(shares.shape[1], 0)
         heights = energy(self.hamiltonians, probes, times, stand_ins)
         if shares.shape[1] > 1:
-            # With `transport`, curvature carries each plane's slope to the momentum. Planes that only
-            # trace a curved part of H then coincide, and those that remain apart are its kinks.
+            # With `transport`, each plane's slope is extrapolated to the momentum by the curvature of H.
+            # Planes on one smooth piece of H then coincide, and only those across a kink differ.
             at = variable(probes if transport else probes.detach())
             slopes = value_and_gradient(lambda at: energy(self.hamiltonians, at, times, stand_ins), at)[1]
             reach = momentum.repeat_interleave(shares.shape[1], 0) - probes
@@ -91,11 +93,11 @@ class Value(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        again = torch.is_grad_enabled()
+        create_graph = torch.is_grad_enabled()
         needs = (False, False, *ctx.needs_input_grad[4:])  # L is stationary in the weights and the shares
         with recording():
             inputs = [variable(a) if need else a for a, need in zip(ctx.saved_tensors, needs, strict=True)]
-            return None, None, *_pull([ctx.lagrangian(*inputs)], [grad], inputs, needs, again)
+            return None, None, *_pull_back([ctx.lagrangian(*inputs)], [grad], inputs, needs, create_graph)
 
 
 class Stationary(torch.autograd.Function):
@@ -111,7 +113,7 @@ class Stationary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs, again = ctx.needs_input_grad[1:], torch.is_grad_enabled()
+        needs, create_graph = ctx.needs_input_grad[1:], torch.is_grad_enabled()
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         with recording():
@@ -120,7 +122,7 @@ class Stationary(torch.autograd.Function):
             total = ctx.lagrangian(*inputs, transport=True).sum()
             residual = torch.cat(torch.autograd.grad(total, unknowns, create_graph=True), 1)
             rows = [
-                torch.cat(_pull([column.sum()], [None], unknowns, (True, True), again), 1)
+                torch.cat(_pull_back([column.sum()], [None], unknowns, (True, True), create_graph), 1)
                 for column in residual.unbind(1)[: weights.shape[1]]
             ]
         top = torch.stack(rows, 1)
@@ -129,18 +131,20 @@ class Stationary(torch.autograd.Function):
         scale = hessian.detach().abs().amax((1, 2), keepdim=True).clamp_min(1e-300)
         hessian = (projection @ (hessian / scale) @ projection).nan_to_num(0)
         inverse = torch.linalg.pinv(hessian, rtol=1e-9, atol=1e-13, hermitian=True) / scale
-        # Off a vertex, a Hamiltonian with no gradient must not pass for one under which nothing moves.
+        # Where H has no gradient, the derivative is NaN and not 0, unless the maximiser is a single neuron.
         unknown = residual.isnan().any(1) & ((weights > 0).sum(1) > 1)
         inverse = inverse.masked_fill(unknown[:, None, None], torch.nan)
         grad = torch.cat(
             [torch.zeros_like(a) if g is None else g for a, g in zip(unknowns, grads, strict=True)], 1
         )
-        return None, *_pull([residual], [-combine(grad, inverse)], inputs, needs, again)
+        return None, *_pull_back([residual], [-combine(grad, inverse)], inputs, needs, create_graph)
 
 
-def _pull(outputs: list, grads: list, inputs: Sequence[Tensor], needs: Sequence[bool], again: bool) -> list:
+def _pull_back(
+    outputs: list, grads: list, inputs: Sequence[Tensor], needs: Sequence[bool], create_graph: bool
+) -> list:
     wanted = [a for a, need in zip(inputs, needs, strict=True) if need]
-    options = {"retain_graph": True, "create_graph": again, "materialize_grads": True}
+    options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
     results = iter(torch.autograd.grad(outputs, wanted, grads, **options))
     return [next(results) if need else None for need in needs]
 

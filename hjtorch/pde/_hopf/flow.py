@@ -17,7 +17,12 @@ from hjtorch._inputs.functions import Function, call, trainable_tensors
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch.functional import max_plus
 from hjtorch.pde._hopf.derivatives import Lagrangian, Stationary, Value, energy, mix
-from hjtorch.pde._hopf.problem import Maximiser, Problem, combine
+from hjtorch.pde._hopf.problem import HopfProblem, Maximiser, combine
+
+# By default, the error is at most this share of the problem's size. Each flow defines that size.
+RELATIVE_TOLERANCE = 1e-6
+# On a large problem the flows go on towards this absolute error, but do not fail if it is out of reach.
+ABSOLUTE_AIM = 1e-6
 
 
 @dataclass
@@ -25,7 +30,7 @@ class Flow(ABC):
     p: Tensor  # [m, n]
     gamma: Tensor  # [m]
     hamiltonians: Sequence[Function]
-    tolerance: float
+    tolerance: float | None = None  # absolute, in the units of S; None for `RELATIVE_TOLERANCE`
 
     @abstractmethod
     def value(self, x: Tensor, times: Tensor) -> Tensor:
@@ -43,7 +48,7 @@ class Flow(ABC):
     def gap(self, x: Tensor, times: Tensor) -> Tensor:
         """How far the true solution may lie above `value`, [B]."""
 
-    def energies(self, momenta: Tensor) -> Tensor:
+    def hamiltonians_at(self, momenta: Tensor) -> Tensor:
         """Each Hamiltonian at momenta [B, n], as [B, N]."""
         return torch.stack([call(h, momenta, "hamiltonian") for h in self.hamiltonians], 1)
 
@@ -60,7 +65,7 @@ class ConcaveFlow(Flow):
     """The net with theta_i = H(p_i). Hopf's objective is convex in the weights, so a vertex maximises it."""
 
     def __post_init__(self) -> None:
-        self.theta = self.energies(self.p).masked_fill(self.gamma[:, None] == torch.inf, 0)
+        self.theta = self.hamiltonians_at(self.p).masked_fill(self.gamma[:, None] == torch.inf, 0)
 
     def value(self, x: Tensor, times: Tensor) -> Tensor:
         return max_plus(x, self.p, self.gamma, t=times, theta=self.theta)
@@ -78,18 +83,18 @@ class ConcaveFlow(Flow):
 
     def advance(self, times: Tensor) -> tuple[Tensor, Tensor]:
         """The p and gamma of the solution at these times [N]."""
-        return self.p, self.gamma + self.theta @ times.to(self.p)
+        return self.p, self.gamma + (self.theta * times.to(self.p)).sum(1)
 
 
 class SearchFlow(Flow):
     """A flow that finds the maximiser for each point. Its p and gamma are float64, and gamma is finite."""
 
     @abstractmethod
-    def maximise(self, problem: Problem, x: Tensor, times: Tensor) -> Maximiser:
+    def maximise(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Maximiser:
         """For finite x [B, n] and times [B, N] in float64, B >= 1."""
 
-    def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
-        """Only the values, for which a flow may know a faster way. Here x has any dtype."""
+    def estimate(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Tensor:
+        """Only the values, which a flow may be able to find faster. Here x has any dtype."""
         return self.maximise(problem, x.double(), times.expand(len(x), -1)).value
 
     def value(self, x: Tensor, times: Tensor) -> Tensor:
@@ -115,14 +120,19 @@ class SearchFlow(Flow):
     def gap(self, x: Tensor, times: Tensor) -> Tensor:
         return self._derive(lambda best, *_: best.gap.clamp_min(0), x, times)
 
-    def problem(self) -> Problem:
-        return Problem(self.p.detach(), self.gamma.detach(), partial(energy, self.hamiltonians))
+    def problem(self) -> HopfProblem:
+        return HopfProblem(
+            self.p.detach(),
+            self.gamma.detach(),
+            partial(energy, self.hamiltonians),
+            RELATIVE_TOLERANCE if self.tolerance is None else None,
+        )
 
     def _trainable(self, x: Tensor, times: Tensor) -> list[Tensor] | None:
         """The Hamiltonians' tensors that need a gradient, or None if nothing at all needs one."""
         if not torch.is_grad_enabled():
             return None
-        found = trainable_tensors(self.hamiltonians, self.p[:2])
+        found = trainable_tensors(self.hamiltonians, self.p[:2], "hamiltonian")
         return found if found or any(a.requires_grad for a in (x, times, self.p, self.gamma)) else None
 
     def _derive(self, result: Callable[..., Tensor], x: Tensor, times: Tensor) -> Tensor:

@@ -3,6 +3,10 @@
 With theta = H(p) at these nodes, the net solves the equation for the broken line through them, and lies below
 the solution by at most t times the height of that line above H. Nodes are added until that is within the
 tolerance at the largest t of the call.
+
+Without a tolerance, the height is relative to how far H departs from an affine function over all momenta.
+Where the action per unit time, |p H'(p)|, is far smaller than that at every point of the call, the height
+near those points is relative to the largest of their actions instead.
 """
 
 from functools import partial
@@ -17,8 +21,8 @@ from hjtorch._inputs.functions import call, require_finite
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch.functional import max_plus
 from hjtorch.pde._hopf.derivatives import energy
-from hjtorch.pde._hopf.flow import SearchFlow
-from hjtorch.pde._hopf.problem import EPS, Maximiser, Problem
+from hjtorch.pde._hopf.flow import ABSOLUTE_AIM, RELATIVE_TOLERANCE, SearchFlow
+from hjtorch.pde._hopf.problem import EPS, HopfProblem, Maximiser
 from hjtorch.pde._neurons import to_numpy
 
 _FIRST_NODES = 2048
@@ -31,7 +35,9 @@ class Nodes(NamedTuple):
     p: Tensor  # [k], in order
     cell: Tensor  # [k], the last corner at or before each
     theta: Tensor  # [k]
-    error: float  # the height of the broken line above H
+    error: Tensor  # [k], the height of the broken line above H on each side of the node
+    action: Tensor  # [k], about |p H'(p)| there
+    bend: float  # the range of H less its chord over all momenta
 
 
 def lower_hull(p: Tensor, gamma: Tensor) -> Tensor:
@@ -52,12 +58,20 @@ class LineFlow(SearchFlow):
     """Takes one Hamiltonian."""
 
     @torch.no_grad()
-    def estimate(self, problem: Problem, x: Tensor, times: Tensor) -> Tensor:
-        return self._net(self._refine(float(times.max())), x.double(), times)[0]
+    def estimate(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Tensor:
+        return self._winners(x.double(), times)[1]
 
-    def maximise(self, problem: Problem, x: Tensor, times: Tensor) -> Maximiser:
-        nodes = self._refine(float(times.max()))
-        value, winner = self._net(nodes, x, times[:1] if times.stride(0) == 0 else times)
+    @torch.no_grad()
+    def gap(self, x: Tensor, times: Tensor) -> Tensor:
+        def above(x: Tensor, times: Tensor) -> Tensor:
+            nodes, value, _ = self._winners(x.double(), times)
+            upper = self._net(nodes._replace(theta=nodes.theta - nodes.error), x.double(), times)[0]
+            return (upper - value).clamp_min(0)
+
+        return self._over_finite(above, x, times)
+
+    def maximise(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Maximiser:
+        nodes, value, winner = self._winners(x, times[:1] if times.stride(0) == 0 else times)
         corners, heights = problem.points[nodes.vertices, 0], problem.gamma[nodes.vertices]
         slopes = pad(pad(heights.diff() / corners.diff(), (1, 0), value=-torch.inf), (0, 1), value=torch.inf)
         x, cell, node = x[:, 0], nodes.cell[winner], nodes.p[winner]
@@ -75,8 +89,8 @@ class LineFlow(SearchFlow):
             return slope.nan_to_num(0, 1e100, -1e100)
 
         # The maximiser is next to the winner, on the side to which Hopf's objective rises.
-        hair = 1e-11 * (corners[-1] - corners[0]) + 4 * EPS * node.abs()
-        low, high = (node - hair).clamp_min(corners[0]), (node + hair).clamp_max(corners[-1])
+        nudge = 1e-11 * (corners[-1] - corners[0]) + 4 * EPS * node.abs()
+        low, high = (node - nudge).clamp_min(corners[0]), (node + nudge).clamp_max(corners[-1])
         right = x - speed(high) > foot_right
         left = (x - speed(low) < foot_left) & ~right
         moves = left | right
@@ -97,18 +111,32 @@ class LineFlow(SearchFlow):
         momentum = low.lerp(high, share).where(moves, node)
         ends = torch.stack([cell, (cell + 1).clamp_max(len(corners) - 1)], 1)
         weight = ((momentum - corners[cell]) / corners[ends].diff()[:, 0]).nan_to_num(0, 0, 0).clamp(0, 1)
-        gap = times[:, 0] * nodes.error
+        gap, action = times[:, 0] * nodes.error.max(), times[:, 0] * nodes.action[winner]
         weights, shares = torch.stack([1 - weight, weight], 1), torch.stack([1 - share, share], 1)
         probes = torch.stack([low, high], 1)[:, :, None]
         return Maximiser(
-            value, gap, 0 * gap, nodes.vertices[ends], weights, momentum[:, None], probes, shares
+            value, gap, 0 * gap, action, nodes.vertices[ends], weights, momentum[:, None], probes, shares
         )
 
     def advance(self, times: Tensor) -> tuple[Tensor, Tensor]:
         """The p and gamma of a net that is the solution at this time [1], within the tolerance."""
-        nodes = self._refine(float(times))
+        # The points that will use this net are not known, so it allows for very small actions.
+        nodes = self._refine(float(times), smallest_share=1e-4)
         p, gamma = self._neurons(nodes)
-        return p, gamma + times.to(p) * self.energies(p)[:, 0]
+        return p, gamma + times.to(p) * self.hamiltonians_at(p)[:, 0]
+
+    def _winners(self, x: Tensor, times: Tensor) -> tuple[Nodes, Tensor, Tensor]:
+        """Nodes that are fine enough for these points, and the values [B] and winners [B] of their net."""
+        horizon, share = float(times.max()), 1.0
+        while True:
+            nodes = self._refine(horizon, share)
+            value, winner = self._net(nodes, x, times)
+            if self.tolerance is not None or share * RELATIVE_TOLERANCE < EPS:
+                return nodes, value, winner
+            action = float(nodes.action.take(winner).max())
+            if action >= 0.1 * share * nodes.bend:
+                return nodes, value, winner
+            share = action / nodes.bend
 
     def _neurons(self, nodes: Nodes) -> tuple[Tensor, Tensor]:
         """Under differentiation only the corners move, so that a node on a kink of H stays on it."""
@@ -122,7 +150,9 @@ class LineFlow(SearchFlow):
         return max_plus(x, *self._neurons(nodes), t=times[:, 0], theta=nodes.theta, return_indices=True)
 
     @torch.no_grad()
-    def _refine(self, horizon: float) -> Nodes:
+    def _refine(self, horizon: float, smallest_share: float) -> Nodes:
+        """Nodes for times up to `horizon`. An action counts as at least `smallest_share` of the bend."""
+
         def sample(p: Tensor) -> Tensor:
             points = p.reshape(-1, 1)
             return require_finite(
@@ -134,34 +164,58 @@ class LineFlow(SearchFlow):
         span = float(corners[-1] - corners[0])
         left, right = corners[:-1], corners[1:]
         pieces = ((right - left) * (_FIRST_NODES / (span or 1))).ceil().long()
-        found, count, error = [corners[-1:]], 1, 0.0
-        allowed = self.tolerance / max(horizon, 1e-300)
+        # Each entry holds the left ends of finished intervals, their errors and their actions.
+        found, count, bend, rounding = [pad(corners[None, -1:], (0, 0, 0, 2))], 1, 0.0, 0.0
         while len(left):
             left, right = _subdivide(left, right, pieces)
             heights = sample(left[:, None].lerp(right[:, None], left.new_tensor([0, 0.25, 0.5, 0.75, 1])))
+            if not rounding:
+                bend, rounding = (
+                    departure_from_chord(left, heights[:, 0]),
+                    16 * EPS * float(heights.abs().max()),
+                )
             chords = heights[:, :1].lerp(heights[:, -1:], left.new_tensor([0.25, 0.5, 0.75]))
             # If H is convex on an interval, the largest height is at most twice that at the middle. Where
-            # it rises above the chord it is refined too, as a dip may hide between the samples.
-            above = 2 * (chords - heights[:, 1:-1]).abs().amax(1)
-            allowed = max(allowed, 16 * EPS * float(heights.abs().max()))
-            coarse = above > allowed
-            found.append(left[~coarse])
-            count, error = count + len(found[-1]), max(error, float(above.masked_fill(coarse, 0).max()))
-            left, right = left[coarse], right[coarse]
-            pieces = (above[coarse] / allowed).sqrt().clamp_max(32).long() + 1
+            # it rises above the chord it is refined too, as a dip may lie between the samples.
+            error = 2 * (chords - heights[:, 1:-1]).abs().amax(1)
+            slope = (heights[:, -1] - heights[:, 0]) / (right - left)
+            action = (slope.abs() * torch.maximum(left.abs(), right.abs())).nan_to_num(0)
+            if self.tolerance is None:
+                allowed = RELATIVE_TOLERANCE * action.clamp(smallest_share * bend, bend)
+                allowed = (ABSOLUTE_AIM / max(horizon, 1e-300) / allowed).clamp(1e-3, 1).nan_to_num(
+                    1
+                ) * allowed
+            else:
+                allowed = torch.full_like(action, self.tolerance / max(horizon, 1e-300))
+            excess = error / allowed.clamp_min(rounding + 1e-300)
+            coarse = (excess > 1).nonzero()[:, 0]
+            found.append(torch.stack([left, error, action])[:, excess <= 1])
+            left, right, count = left[coarse], right[coarse], count + found[-1].shape[1]
+            pieces = excess[coarse].sqrt().clamp_max(32).long() + 1
             narrow = right - left < 4 * EPS * (EPS * span + left.abs())
             if narrow.any():
                 raise ValueError(
-                    f"hamiltonian must be continuous, but jumps by about {above[coarse][narrow][0]:.3g} at "
+                    f"hamiltonian must be continuous, but jumps by about {error[coarse][narrow][0]:.3g} at "
                     f"{left[narrow][0]:.6g}. Smooth it there, or pass a larger tolerance."
                 )
             if count + int(pieces.sum()) > _MOST_NODES:
                 raise ValueError(
-                    f"A tolerance of {self.tolerance:.3g} at t = {horizon:.3g} must take at most "
-                    f'{_MOST_NODES} neurons. Pass a larger one, or convexity="convex" if that holds.'
+                    f"The solution at t = {horizon:.3g} must take at most {_MOST_NODES} neurons, but needs "
+                    'more. Pass a larger tolerance, or convexity="convex" if that holds.'
                 )
-        p = torch.cat(found).unique()
-        return Nodes(vertices, p, torch.searchsorted(corners, p, right=True) - 1, sample(p), error)
+        table = torch.cat(found, 1)
+        p, order = table[0].sort()
+        sizes = table[1:].index_select(1, order)
+        error, action = torch.maximum(sizes, pad(sizes[:, :-1], (1, 0)))
+        return Nodes(
+            vertices, p, torch.searchsorted(corners, p, right=True) - 1, sample(p), error, action, bend
+        )
+
+
+def departure_from_chord(p: Tensor, heights: Tensor) -> float:
+    """The range of a function less its chord, from its heights at increasing p. It is 0 for an affine one."""
+    rest = heights - (p - p[0]) * ((heights[-1] - heights[0]) / (p[-1] - p[0])).nan_to_num(0, 0, 0)
+    return float(rest.max() - rest.min())
 
 
 def _subdivide(left: Tensor, right: Tensor, pieces: Tensor) -> tuple[Tensor, Tensor]:

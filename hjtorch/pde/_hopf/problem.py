@@ -24,7 +24,7 @@ from hjtorch._inputs.gradients import recordable, value_and_gradient
 EPS = torch.finfo(torch.float64).eps
 
 # (momenta [B, n], times [B, N]) -> sum_k t_k H_k, [B]
-Energy = Callable[[Tensor, Tensor], Tensor]
+WeightedSum = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -48,12 +48,13 @@ class Rows:
 class Maximiser(Rows):
     """Weights on K neurons, and the C tangent planes that certify them. Unused places have weight 0.
 
-    Where H is smooth there is one plane, at the momentum itself.
+    Where H is smooth there is one tangent plane, at the momentum itself.
     """
 
     value: Tensor  # [B], a lower bound
     gap: Tensor  # [B], from there to an upper bound
     noise: Tensor  # [B], the rounding error of the gap
+    action: Tensor  # [B], |<p, x - foot>|, the size of the point's own problem
     index: Tensor  # [B, K]
     weights: Tensor  # [B, K]
     momentum: Tensor  # [B, d]
@@ -93,15 +94,17 @@ def combine(weights: Tensor, rows: Tensor) -> Tensor:
     return (weights[:, :, None] * rows).sum(1)
 
 
-class Problem:
+class HopfProblem:
     """The data of Hopf's formula in float64, in d = min(n, m) coordinates.
 
     With more dimensions than neurons, the coordinates of a momentum are its weights: then only H itself sees
     vectors of length n.
     """
 
-    def __init__(self, p: Tensor, gamma: Tensor, energy: Energy) -> None:
-        self.gamma, self._energy = gamma, energy
+    def __init__(
+        self, p: Tensor, gamma: Tensor, hamiltonian: WeightedSum, relative_aim: float | None
+    ) -> None:
+        self.gamma, self._energy, self.relative_aim = gamma, hamiltonian, relative_aim
         self.basis = p if p.shape[1] > len(p) else None
         self.points = p if self.basis is None else torch.eye(len(p), dtype=p.dtype, device=p.device)
         self.extent = self.points.abs().amax(0)
@@ -115,6 +118,13 @@ class Problem:
         draws = torch.rand(8, len(self.points), generator=torch.Generator().manual_seed(0), device="cpu")
         return (4 * draws.to(self.points)).softmax(1) @ self.points
 
+    def aim(self, ceiling: Tensor, momentum: Tensor, slope: Tensor) -> Tensor:
+        """The gap at which to stop, [B]: the ceiling, or `relative_aim` times the action if that is less."""
+        if self.relative_aim is None:
+            return ceiling
+        # At the minimum of H the action is 0, which no gap could reach.
+        return dot(momentum, slope).abs_().mul_(self.relative_aim).clamp_(1e-8 * ceiling, ceiling)
+
     def rounding(self, x: Tensor, slope: Tensor, score: Tensor) -> Tensor:
         """The size of the rounding errors in a score at the foot x - slope, [B]."""
         return torch.addmv(score.abs(), x.abs() + slope.abs(), self.extent, beta=16 * EPS, alpha=16 * EPS)
@@ -123,7 +133,7 @@ class Problem:
         """t H [B] and a subgradient of it [B, d]. Where autograd finds none, `momentum` is moved."""
         values, slopes = self._tangent(momentum, times)
         if not (values.sum() + slopes.sum()).isfinite():
-            # sqrt(|p|^2) has no gradient at 0, and p log p none on the boundary: step inside by a hair.
+            # sqrt(|p|^2) has no gradient at 0, and p log p none on the boundary, so move slightly inside.
             rows = (~(values + slopes.sum(1)).isfinite()).nonzero()[:, 0]
             inside = momentum[rows] = momentum[rows].lerp(self.interior[0], 64 * EPS)
             values, slopes = values.clone(), slopes.clone()
@@ -145,8 +155,8 @@ class Problem:
         # Each chunk reads all of the basis twice, so with very long rows it takes more than one of them.
         return map_chunks(in_weights, momentum, times, width=basis.shape[1] // 4, iterative=True)
 
-    def quadratic_model(self, count: int, times: int) -> "Problem | None":
-        """The same problem with no vector of length n in it, if H is quadratic and `count` points repay it.
+    def quadratic_model(self, count: int, times: int) -> "HopfProblem | None":
+        """The same problem with no vector of length n, if H is quadratic and `count` points gain by it.
 
         The gradient of a quadratic is affine, so its values at the neurons give it for every mixture.
         """

@@ -1,4 +1,4 @@
-"""Hopf's formula where H is smooth: an active-set quasi-Newton method, in lockstep over a batch.
+"""Hopf's formula where H is smooth: an active-set quasi-Newton method, for many points at once.
 
 Each point keeps a few neurons, their weights, and the inverse of the Hessian of t H on their face of the
 simplex. An iteration takes in the neuron that wins at the foot of the characteristic, steps, and drops a
@@ -15,25 +15,25 @@ from torch.nn.functional import embedding_bag, pad
 
 from hjtorch._inputs.chunks import budget, chunks
 from hjtorch.functional import max_plus
-from hjtorch.pde._hopf.problem import EPS, Maximiser, Problem, Rows, apply, dot
+from hjtorch.pde._hopf.problem import EPS, HopfProblem, Maximiser, Rows, apply, dot
 
 # Curvature is measured over this share of the way to a neuron.
 _PROBE = 1e-4
 _TRIALS = 8
-# Line searches that keep needing several trials mean a kink.
-_TOO_MUCH_TROUBLE = 9
-# A batch this large starts from the answers for a few of its points.
-_LARGE_BATCH, _PILOTS = 4096, 512
+# A point whose line searches keep needing retries has met a kink, and is left to the cutting planes.
+_MOST_RETRIES = 9
+# With this many points, a sample of them is solved first, and the others start from its answers.
+_MANY_POINTS, _SAMPLE = 4096, 512
 
 
 @dataclass
 class _Iterate(Rows):
-    rows: Tensor  # [B], into the batch
+    rows: Tensor  # [B], the indices of these points
     x: Tensor  # [B, d]
     times: Tensor  # [B, N]
-    aim: Tensor  # [B], the gap at which to stop
+    aim: Tensor  # [B], the ceiling for `HopfProblem.aim`
     steps: Tensor  # [B]
-    trouble: Tensor  # [B], a fading count of extra line-search trials
+    retries: Tensor  # [B], line-search retries, with older ones counting less
     index: Tensor  # [B, K]
     weights: Tensor  # [B, K]; a place with weight 0 is free, and has zeros in `inverse`
     inverse: Tensor  # [B, K, K]
@@ -51,7 +51,7 @@ class _Iterate(Rows):
         width = self.index.shape[1]
         return len(self) * width * max(width, self.x.shape[1]) / budget(self.x, iterative=True)
 
-    def cost(self, problem: Problem) -> Tensor:
+    def cost(self, problem: HopfProblem) -> Tensor:
         return dot(self.weights, problem.gamma.take(self.index))
 
 
@@ -62,8 +62,8 @@ def _merge(parts: list[_Iterate]) -> _Iterate:
     return _Iterate(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
-def ascend(problem: Problem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[tuple[Tensor, Maximiser]]:
-    """Answers for sets of rows. A point that meets a kink of H is given up, with a gap above its aim."""
+def ascend(problem: HopfProblem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[tuple[Tensor, Maximiser]]:
+    """Answers for sets of rows. A point that meets a kink of H stops with a gap above its aim."""
     index = max_plus(x, problem.points, problem.gamma, return_indices=True)[1]
     momentum = problem.points[index]
     vertex = index[:, None], x.new_ones(len(x), 1), x.new_zeros(len(x), 1, 1), momentum
@@ -71,17 +71,21 @@ def ascend(problem: Problem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[
     zeros = torch.zeros_like(aim)
     model = problem.quadratic_model(*times.shape) or problem
     cold = _Iterate(rows, x, times, aim, zeros, zeros, *vertex, *model.tangent(momentum, times))
-    answers = _converge(model, _warm_starts(model, cold) if len(x) >= _LARGE_BATCH else [cold])
+    answers = _converge(model, _warm_starts(model, cold) if len(x) >= _MANY_POINTS else [cold])
     if model is not problem:
         answers = _converge(problem, (_resume(problem, state) for state in _gathered(answers)))
     for state, gap, noise in answers:
         value = dot(state.momentum, state.x) - state.cost(problem) - state.energy
         plane = state.momentum[:, None], torch.ones_like(gap)[:, None]
-        yield state.rows, Maximiser(value, gap, noise, state.index, state.weights, state.momentum, *plane)
+        action = dot(state.momentum, state.slope).abs()
+        yield (
+            state.rows,
+            Maximiser(value, gap, noise, action, state.index, state.weights, state.momentum, *plane),
+        )
 
 
 def _gathered(answers: Iterable[tuple[_Iterate, Tensor, Tensor]]) -> Iterator[_Iterate]:
-    """The finished points, in parts that are large enough to be worth a product with all of p."""
+    """The finished points, merged into parts, since each part costs a product with all of p."""
     parts: list[_Iterate] = []
     for state, _, _ in answers:
         parts.append(state)
@@ -92,48 +96,48 @@ def _gathered(answers: Iterable[tuple[_Iterate, Tensor, Tensor]]) -> Iterator[_I
         yield _merge(parts)
 
 
-def _resume(problem: Problem, state: _Iterate) -> _Iterate:
-    """A model only proposes. H itself gives the gap, and the iteration goes on where that is not closed."""
+def _resume(problem: HopfProblem, state: _Iterate) -> _Iterate:
+    """Switch from the quadratic model to H itself, which alone can certify the gap."""
     state.energy, state.slope = problem.tangent(state.momentum, state.times)
     return state
 
 
-def _warm_starts(problem: Problem, cold: _Iterate) -> Iterator[_Iterate]:
-    """The batch in parts, each point starting from the pilot whose answer serves it best, if one does."""
-    sample = torch.randint(len(cold), (_PILOTS,), generator=torch.Generator().manual_seed(0), device="cpu")
+def _warm_starts(problem: HopfProblem, cold: _Iterate) -> Iterator[_Iterate]:
+    """The points in parts. Each starts from the sample's best answer for it, if that beats its own start."""
+    sample = torch.randint(len(cold), (_SAMPLE,), generator=torch.Generator().manual_seed(0), device="cpu")
     answers = _converge(problem, [cold[sample.to(cold.rows.device)]])
-    pilots = _merge([state[gap <= torch.maximum(state.aim, noise)] for state, gap, noise in answers])
-    pilots = pilots[pilots.times.sum(1) > 0]
-    width = pilots.index.shape[1]
-    # Nothing beats taking in just the right neurons, one a step.
-    if pilots.steps.sum() <= 1.3 * (pilots.weights > 0).sum():
+    solved = _merge([state[gap <= torch.maximum(state.aim, noise)] for state, gap, noise in answers])
+    solved = solved[solved.times.sum(1) > 0]
+    width = solved.index.shape[1]
+    # If the sample took about one step for each neuron of its answers, a warm start cannot save steps.
+    if solved.steps.sum() <= 1.3 * (solved.weights > 0).sum():
         yield cold
         return
-    duration, pilot_duration = cold.times.sum(1), pilots.times.sum(1)
-    motion = {"t": duration, "theta": pilots.energy / pilot_duration}
-    value, best = max_plus(cold.x, pilots.momentum, pilots.cost(problem), return_indices=True, **motion)
+    duration, solved_duration = cold.times.sum(1), solved.times.sum(1)
+    motion = {"t": duration, "theta": solved.energy / solved_duration}
+    value, best = max_plus(cold.x, solved.momentum, solved.cost(problem), return_indices=True, **motion)
     better = (value > dot(cold.momentum, cold.x) - cold.cost(problem) - cold.energy) & (duration > 0)
     yield cold[~better]
-    # Points whose pilots have as many neurons go together, and need no places for more.
+    # Points whose starts have equally many neurons share a chunk, so that few places are empty.
     rows = better.nonzero()[:, 0]
-    rows = rows[(pilots.weights > 0).sum(1)[best[rows]].argsort()]
-    order = pilots.weights.argsort(1, descending=True)
-    pilots.index, pilots.weights = pilots.index.gather(1, order), pilots.weights.gather(1, order)
-    pilots.inverse = pilots.inverse.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)
+    rows = rows[(solved.weights > 0).sum(1)[best[rows]].argsort()]
+    order = solved.weights.argsort(1, descending=True)
+    solved.index, solved.weights = solved.index.gather(1, order), solved.weights.gather(1, order)
+    solved.inverse = solved.inverse.take_along_dim(order[:, None], 2).take_along_dim(order[:, :, None], 1)
     moved = "index", "weights", "inverse", "momentum", "energy", "slope"
     for chunk in chunks(rows, (width + 1) * max(width + 1, cold.x.shape[1]), iterative=True):
         part = rows[chunk]
-        own, start = cold[part], pilots[best[part]]
+        own, start = cold[part], solved[best[part]]
         start.widen(int((start.weights > 0).any(0).sum()))
         start.inverse *= (start.times.sum(1) / duration[part])[:, None, None]
         start.energy, start.slope = problem.tangent(start.momentum, own.times)
         yield replace(own, **{name: getattr(start, name) for name in moved})
 
 
-def _converge(problem: Problem, starts: Iterable[_Iterate]) -> Iterator[tuple[_Iterate, Tensor, Tensor]]:
+def _converge(problem: HopfProblem, starts: Iterable[_Iterate]) -> Iterator[tuple[_Iterate, Tensor, Tensor]]:
     """The points as they finish, with their gaps and the rounding errors of those.
 
-    An iteration has a fixed cost, so the stragglers of each part of the batch wait to go on together.
+    An iteration has a fixed cost, so the last few points of each part wait and are then iterated together.
     """
     starts = iter(starts)
     pending: list[_Iterate] = []
@@ -156,13 +160,16 @@ def _converge(problem: Problem, starts: Iterable[_Iterate]) -> Iterator[tuple[_I
                 break
 
 
-def _iterate(problem: Problem, state: _Iterate) -> Generator[tuple[_Iterate, Tensor, Tensor], None, _Iterate]:
+def _iterate(
+    problem: HopfProblem, state: _Iterate
+) -> Generator[tuple[_Iterate, Tensor, Tensor], None, _Iterate]:
     """Yields the points that have finished, and returns the others a step further on."""
     foot = state.x - state.slope
     best, winner = max_plus(foot, problem.points, problem.gamma, return_indices=True)
     level = dot(state.momentum, foot) - state.cost(problem)
     gap, noise = best - level, problem.rounding(state.x, state.slope, level)
-    going = (gap > torch.maximum(state.aim, noise)) & (state.trouble < _TOO_MUCH_TROUBLE)
+    aim = problem.aim(state.aim, state.momentum, state.slope)
+    going = (gap > torch.maximum(aim, noise)) & (state.retries < _MOST_RETRIES)
     going &= state.steps < 50 + 12 * state.index.shape[1]
     if not going.all():
         rest = (~going).nonzero()[:, 0]
@@ -171,16 +178,16 @@ def _iterate(problem: Problem, state: _Iterate) -> Generator[tuple[_Iterate, Ten
         state = state[rest]
         foot, winner, level, gap, noise = (a.index_select(0, rest) for a in (foot, winner, level, gap, noise))
     if len(state):
-        atoms, scores = _admit(problem, state, foot, winner, level, gap)
-        _step(problem, state, atoms, scores, noise)
+        corners, scores = _admit(problem, state, foot, winner, level, gap)
+        _step(problem, state, corners, scores, noise)
         state.steps = state.steps + 1
     return state
 
 
 def _admit(
-    problem: Problem, state: _Iterate, foot: Tensor, winner: Tensor, level: Tensor, gap: Tensor
+    problem: HopfProblem, state: _Iterate, foot: Tensor, winner: Tensor, level: Tensor, gap: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Give the winner a place where the next step would raise its weight.
+    """Add the winner to each point's neurons, if the next step would raise its weight.
 
     Returns the neurons [B, K, d] and their scores at the foot above the mean, [B, K]: the gradient.
     """
@@ -197,14 +204,14 @@ def _admit(
     state.index = state.index.scatter(
         1, place, winner[:, None].where(new[:, None], state.index.gather(1, place))
     )
-    atoms = problem.points.index_select(0, state.index.flatten()).view(count, width, -1)
-    scores = apply(atoms, foot) - problem.gamma.take(state.index) - level[:, None]
+    corners = problem.points.index_select(0, state.index.flatten()).view(count, width, -1)
+    scores = apply(corners, foot) - problem.gamma.take(state.index) - level[:, None]
     if not new.any():
-        return atoms, scores
+        return corners, scores
 
     edge = problem.points.index_select(0, winner) - state.momentum
     bend = (problem.tangent(state.momentum.add(edge, alpha=_PROBE), state.times)[1] - state.slope) / _PROBE
-    coupling = apply(atoms, bend) - dot(state.momentum, bend)[:, None]
+    coupling = apply(corners, bend) - dot(state.momentum, bend)[:, None]
     response = apply(state.inverse, coupling)
     # The direction towards the winner that is conjugate to the face, and the curvature along it.
     direction = (-state.weights - response).scatter_add_(1, place, torch.ones_like(lightest))
@@ -212,10 +219,10 @@ def _admit(
     curvature = (along_edge - dot(coupling, response)).abs() + 1e-10 * along_edge + 1e-7 * gap
     new &= dot(direction, scores) > 0.1 * gap
     state.inverse.addcmul_((direction * (new / curvature)[:, None])[:, :, None], direction[:, None])
-    return atoms, scores
+    return corners, scores
 
 
-def _step(problem: Problem, state: _Iterate, atoms: Tensor, scores: Tensor, noise: Tensor) -> None:
+def _step(problem: HopfProblem, state: _Iterate, corners: Tensor, scores: Tensor, noise: Tensor) -> None:
     step = apply(state.inverse, scores)
     step -= state.weights * step.sum(1, keepdim=True)
     rise = dot(step, scores)
@@ -225,8 +232,8 @@ def _step(problem: Problem, state: _Iterate, atoms: Tensor, scores: Tensor, nois
     length, energy, slope, retries = _search(problem, state, move, rise, limit, noise)
 
     change = slope - state.slope
-    change = apply(atoms, change) - dot(state.momentum, change)[:, None]
-    _learn(state.inverse, step * length[:, None], change, rise * length)
+    change = apply(corners, change) - dot(state.momentum, change)[:, None]
+    _update_inverse(state.inverse, step * length[:, None], change, rise * length)
 
     blocked = length >= limit
     weights = state.weights.addcmul(length[:, None], step)
@@ -236,13 +243,13 @@ def _step(problem: Problem, state: _Iterate, atoms: Tensor, scores: Tensor, nois
         weights.masked_fill_(leaving, 0),
         state.momentum.addcmul(length[:, None], move),
     )
-    state.energy, state.slope, state.trouble = energy, slope, 0.85 * state.trouble + retries
+    state.energy, state.slope, state.retries = energy, slope, 0.85 * state.retries + retries
     while leaving.any():
         _release(state.inverse, leaving)
 
 
 def _search(
-    problem: Problem, state: _Iterate, move: Tensor, rise: Tensor, limit: Tensor, noise: Tensor
+    problem: HopfProblem, state: _Iterate, move: Tensor, rise: Tensor, limit: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A length at which the objective's slope along `move` has halved, or the limit if it rises that far.
 
@@ -283,11 +290,11 @@ def _search(
     return length, energy, slope, retries
 
 
-def _learn(inverse: Tensor, step: Tensor, change: Tensor, rise: Tensor) -> None:
+def _update_inverse(inverse: Tensor, step: Tensor, change: Tensor, rise: Tensor) -> None:
     """The BFGS update, for a step that changed the gradient of t H by `change`."""
     response = apply(inverse, change)
     curvature, expected = dot(step, change), dot(response, change)
-    # A step along which H is flat teaches only rounding, and one that went as expected teaches nothing.
+    # Skip the update where H is flat along the step, as it would be all rounding, or where it is negligible.
     useful = (curvature > 1e-4 * rise) & ((expected - curvature).abs() > 1e-4 * curvature)
     if useful.any():
         scale = (1 / curvature).where(useful, 0)[:, None]
