@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -155,12 +156,38 @@ def waves(table: Table, device: str, quick: bool) -> None:
     table.add(case="viscous Burgers", points=values.numel(), seconds=seconds, error=error)
 
 
+def rough(table: Table, device: str, quick: bool) -> None:
+    """`cole_hopf` on |x|_1, whose solution is a sum over the coordinates. Target: within 1e-6."""
+    for dim in (1, 2) if quick else (1, 2, 3):
+        x = torch.randn(5, dim, dtype=torch.float64).to(device)
+        solution = pde.cole_hopf(HAMILTONIANS["one-norm"], eps=0.5)
+        values, seconds = once(lambda solution=solution, x=x: solution(x, 1.0), device)
+        sides = [1 - 2 * s * x + torch.special.log_ndtr((s * x - 1) / 0.5**0.5) for s in (1, -1)]
+        error = (values + 0.5 * torch.logaddexp(*sides).sum(-1)).abs().max().item()
+        table.add(case="kinked Cole-Hopf", n=dim, points=5, seconds=seconds, error=error)
+
+
+def convexity(table: Table, device: str, quick: bool) -> None:
+    """Building a solution, with a Hamiltonian that the rules prove convex and with one that is searched."""
+    for dim in (4, 32) if quick else (4, 32, 256):
+        initial = random_net(dim, 4 * dim, device)
+        for name in "quadratic", "searched":
+            function = HAMILTONIANS.get(name, lambda p: p.cosh().sum(-1))
+            seconds = time_call(partial(pde.solve, initial, function, convexity="convex"), device).median
+            table.add(case="convexity", n=dim, neurons=4 * dim, hamiltonian=name, seconds=seconds)
+
+
 def theory(table: Table, device: str, quick: bool) -> None:
     """Target: seconds at 1,000 neurons in 10 dimensions."""
     layer = random_net(10, 100 if quick else 1000, device)
     for function in pde.check, pde.prune:
         seconds = once(lambda function=function: function(layer), device)[1]
         table.add(case=function.__name__, n=10, neurons=layer.neurons, seconds=seconds)
+    # Each of these is within float32's rounding of a mixture of its neighbours.
+    close = pde.tangent_planes(kinetic, torch.linspace(-1, 1, 200 if quick else 2000, device=device)[:, None])
+    table.add(
+        case="prune, float32", n=1, neurons=close.neurons, seconds=once(lambda: pde.prune(close), device)[1]
+    )
 
 
 def min_plus(table: Table, device: str, quick: bool) -> None:
@@ -193,7 +220,10 @@ def min_plus(table: Table, device: str, quick: bool) -> None:
             )
 
 
-CASES = {case.__name__: case for case in (convex, grid, random_grid, dimensions, waves, theory, min_plus)}
+CASES = {
+    case.__name__: case
+    for case in (convex, grid, random_grid, dimensions, waves, rough, convexity, theory, min_plus)
+}
 
 
 @torch.no_grad()
