@@ -49,9 +49,10 @@ class ModuleWithSettings(nn.Module):
         return {}
 
     def get_extra_state(self) -> Tensor:
-        """The settings as a tensor, on the device of the module's weights."""
+        """The settings as a tensor, on the device of the module's other tensors."""
         settings = {name: getattr(self, name) for name in self._restored_settings}
-        device = next((weight.device for weight in self.parameters() if not weight.is_meta), "cpu")
+        tensors = *self.parameters(), *self.buffers()
+        device = next((tensor.device for tensor in tensors if not tensor.is_meta), "cpu")
         return _encode(settings | self._required_settings()).to(device)
 
     def set_extra_state(self, state: Tensor | None) -> None:

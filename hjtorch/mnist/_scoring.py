@@ -10,12 +10,13 @@ from hjtorch.mnist._processes import Processes
 
 @torch.no_grad()
 def accuracy(model: nn.Module, split: Split, processes: Processes) -> float:
-    """The fraction of `split` that `model` labels correctly."""
+    """The fraction of `split` that `model` labels correctly. A score that is not finite counts as wrong."""
     correct = split.labels.new_zeros(())
     images, labels = split.rows(processes.share)
     for start in range(0, len(labels), 250):
         rows = slice(start, start + 250)
-        correct += (model(pixels(images[rows])).argmax(1) == labels[rows]).sum()
+        best = model(pixels(images[rows])).max(1)
+        correct += ((best.indices == labels[rows]) & best.values.isfinite()).sum()
     return processes.sum(correct).item() / len(split.labels)
 
 

@@ -73,6 +73,10 @@ def test_the_report_scores_the_final_model(command, folder, tmp_path):
         assert report[f"{name}_accuracy"] == pytest.approx(expected)
 
 
+def test_a_model_whose_scores_overflow_gets_nothing_right(command):
+    assert command("--optimizer", "adam", "--lr", 1e30, "--epochs", 1)["test_accuracy"] == 0
+
+
 def test_the_penalty_smooths_the_weights_in_depth(folder):
     rough, smooth = (
         train(load(folder), Settings(width=4, epochs=3, batch_size=16, smoothness=weight)).model[1]
