@@ -1,7 +1,8 @@
-"""MNIST: least squares against L-BFGS, the default run, the time to 99%, the peers, and robustness.
+"""MNIST: least squares against L-BFGS, the default run, time to 99%, the peers, robustness and depth.
 
 Targets: least squares in at most 25 CG iterations and 5x faster than L-BFGS; 99.4% on average, each run under
 3 minutes on two cores; 99% no later than tuned Adam; at most 0.2 points lost at other epochs and batch sizes.
+A Verlet net of 64 layers reaches 99.4%, and multilevel training gets there in half the time.
 """
 
 import argparse
@@ -21,12 +22,20 @@ from hjtorch.mnist._least_squares import LeastSquares
 from hjtorch.mnist._network import Learner, build_network
 from hjtorch.mnist._scoring import accuracy
 
-# Each at the batch size and step that did best on held-out training images, and from a run that is too short.
+# Each has the batch size and step that did best on held-out images. The race starts from too few epochs.
 RACERS = {
     "hessian-free": Settings(batch_size=96, epochs=0.2),
     "curvature-reused": Settings(batch_size=96, epochs=0.2, curvature_every=8),
     "no-curvature": Settings(batch_size=96, epochs=0.2, curvature_every=0),
     "adam": Settings(batch_size=64, epochs=0.5, optimizer="adam"),
+}
+# The default width passes 99.4% on held-out images in two epochs. Widths 16 and 24 barely reach it.
+DEEP = Settings(depth=64, epochs=2)
+DEEP_RUNS = {
+    "verlet-multilevel": replace(DEEP, levels=6),
+    "verlet": DEEP,
+    "resnet": replace(DEEP, model="euler"),
+    "verlet-2-layers": replace(DEEP, depth=2),
 }
 
 
@@ -93,6 +102,13 @@ def robustness(table, data, processes, args):
     epochs, batch = Settings.epochs, Settings.batch_size
     for change in ({"batch_size": batch // 4}, {"batch_size": 4 * batch}, {"epochs": 4 * epochs}):
         over_seeds(table, data, processes, args, "hessian-free", Settings(**change))
+
+
+def deep(table, data, processes, args):
+    """64 layers, from the start or by doubling from 2, in the Verlet scheme and in the plain ResNet."""
+    run(data, processes, replace(DEEP, epochs=0.01))  # warms up
+    for method in args.deep_runs:
+        over_seeds(table, data, processes, args, method, replace(DEEP_RUNS[method], epochs=args.deep_epochs))
 
 
 def race(table, data, processes, args):
@@ -162,12 +178,13 @@ def peers(table, data, processes, args):
 
 
 def main():
-    parts = {
-        part.__name__.replace("_", "-"): part for part in (least_squares, defaults, race, peers, robustness)
-    }
+    functions = least_squares, defaults, race, peers, robustness, deep
+    parts = {function.__name__.replace("_", "-"): function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--racers", nargs="+", choices=RACERS, default=list(RACERS))
+    parser.add_argument("--deep-runs", nargs="+", choices=DEEP_RUNS, default=list(DEEP_RUNS))
+    parser.add_argument("--deep-epochs", type=float, default=DEEP.epochs)
     parser.add_argument("--data", help="the four IDX files (default: download them)")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--quick", action="store_true", help="one seed and one epoch of 1,024 images")

@@ -1,12 +1,13 @@
-"""The stable networks beside the loop that a user would write in plain torch.
+"""The stable networks: their speed beside a loop in plain torch, and their growth over 1,000 layers.
 
-Targets: at most 1.15x plain torch's time, and 1.5x with `save_memory=True`.
+Targets: at most 1.15x plain torch's time, and 1.5x with `save_memory=True`. With every activation, each
+scheme but Euler's scales the features and the gradients by between 0.1 and 1,000.
 """
 
 import argparse
 
 import torch
-from torch.nn.functional import conv2d, conv_transpose2d
+from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
 from bench.measure import Table, peak_megabytes, time_call
@@ -17,14 +18,19 @@ CASES = [
     *((VerletNet, depth, (32, 8)) for depth in (10, 100, 1000, 10000)),
     *((cls, 1000, (32, 8)) for cls in (EulerNet, AntisymmetricNet, LeapfrogNet, HamiltonianNet)),
     (VerletNet, 100, (1024, 64)),
+    (VerletNet, 36, (16, 16, 200)),
     (VerletNet, 36, (16, 16, 14, 14)),
+    (VerletNet, 36, (4, 8, 10, 10, 10)),
 ]
+NETS = [EulerNet, AntisymmetricNet, VerletNet, LeapfrogNet, HamiltonianNet]
+ACTIVATIONS = ["tanh", "elu", "silu", "gelu", "relu", "leaky_relu", "sigmoid", "softplus"]
 
 
 def plain_torch(net):
     """The same function from one parameter a layer, and those parameters."""
     h, n, tanh = net.step, net.features // (2 if isinstance(net, HamiltonianNet) else 1), torch.tanh
     ks, bs = ([part.detach().clone().requires_grad_() for part in p.split(n)] for p in net.parameters())
+    conv, adjoint = (getattr(functional, f"{name}{net.spatial_dims}d") for name in ("conv", "conv_transpose"))
 
     def euler(y):
         for k, b in zip(ks, bs, strict=True):
@@ -40,8 +46,8 @@ def plain_torch(net):
     def verlet(y):
         z = torch.zeros_like(y)
         for k, b in zip(ks, bs, strict=True):
-            z = z - h * tanh(conv_transpose2d(y, k, b, padding=1) if net.kernel_size else y @ k + b)
-            y = y + h * tanh(conv2d(z, k, b, padding=1) if net.kernel_size else z @ k.T + b)
+            z = z - h * tanh(adjoint(y, k, b, padding=1) if net.kernel_size else y @ k + b)
+            y = y + h * tanh(conv(z, k, b, padding=1) if net.kernel_size else z @ k.T + b)
         return y
 
     def leapfrog(y):
@@ -71,7 +77,8 @@ def tensor_megabytes(call, device):
 
 
 def measure(table, cls, depth, shape, device):
-    net = cls(shape[1], depth, step=2 / depth, kernel_size=3 if len(shape) == 4 else None, device=device)
+    convolution = {"kernel_size": 3, "spatial_dims": len(shape) - 2} if len(shape) > 2 else {}
+    net = cls(shape[1], depth, step=2 / depth, **convolution, device=device)
     x, (plain, parameters) = torch.randn(shape, device=device), plain_torch(net)
 
     def ours(save_memory):
@@ -97,14 +104,39 @@ def measure(table, cls, depth, shape, device):
     table.add(**row)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="the two smallest cases")
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    args = parser.parse_args()
-    table = Table("stable", args.device)
+def speed(table, args):
     for case in CASES[: 2 if args.quick else None]:
         measure(table, *case, args.device)
+
+
+def growth_factors(cls, activation, seed, device):
+    """By how much a new net of 1,000 layers scales the norm of the features, and that of a gradient."""
+    torch.manual_seed(seed)
+    net = cls(16, 1000, activation=activation, dtype=torch.float64).to(device).requires_grad_(False)
+    x, gradient = torch.randn(2, 32, 16, dtype=torch.float64).to(device)
+    y = net(x.requires_grad_())
+    backward = torch.autograd.grad(y, x, gradient)[0]
+    return [(y.norm() / x.norm()).item(), (backward.norm() / gradient.norm()).item()]
+
+
+def growth(table, args):
+    """The median over five seeds, for each activation and scheme."""
+    for name in ACTIVATIONS[: 1 if args.quick else None]:
+        for cls in NETS:
+            factors = [growth_factors(cls, getattr(functional, name), seed, args.device) for seed in range(5)]
+            features, gradient = torch.tensor(factors).median(0).values.tolist()
+            table.add(activation=name, net=cls.__name__, features=features, gradient=gradient)
+
+
+def main():
+    parts = {"speed": speed, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--quick", action="store_true", help="the two smallest cases, and one activation")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    args = parser.parse_args()
+    for name in args.parts:
+        parts[name](Table(f"stable-{name}", args.device), args)
 
 
 if __name__ == "__main__":
