@@ -216,6 +216,13 @@ def networks() -> Iterator[Case]:
         yield Case(
             name, "depth", 10, 100, lambda d, name=name, x=x: [partial(getattr(nn.VerletNet(8, d), name), *x)]
         )
+    yield Case(
+        "VerletNet.inverse",
+        "depth",
+        10,
+        100,
+        lambda d: [partial(nn.VerletNet(8, d).inverse, *torch.randn(2, 32, 8))],
+    )
     model = nn.StableClassifier((1, 28, 28), 10)
     yield Case("StableClassifier", "images", 1, 32, lambda n: [partial(model, torch.rand(n, 1, 28, 28))])
 
