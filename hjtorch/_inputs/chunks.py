@@ -37,8 +37,9 @@ def map_chunks(
     Each of `others` has as many rows as `rows`, or has one row that all chunks share.
     """
     # An exported graph has no loop, so that it can take any number of points.
-    if exporting() or len(slices := chunks(rows, width, iterative=iterative)) == 1:
+    if exporting() or rows.shape[0] * width <= budget(rows, iterative=iterative):
         return function(rows, *others)
+    slices = chunks(rows, width, iterative=iterative)
     parts = [function(rows[at], *(a if len(a) == 1 else a[at] for a in others)) for at in slices]
     if isinstance(parts[0], Tensor):
         return torch.cat(parts)
