@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.chunks import CPU_CACHE, MEMORY_BUDGET
 from hjtorch._ops import formulas
 from hjtorch._ops.inputs import PER_POINT, Inputs, Sizes, accumulator
 from hjtorch._precision import full_precision
 
-# The most scores in a chunk. On a CPU they should fit the cache; on a GPU they should outlast a launch.
-CPU_CHUNK = 2**18
-GPU_CHUNK = 5 * 2**20
+# The most scores in a chunk, at four bytes each.
+CPU_CHUNK = CPU_CACHE // 4
+GPU_CHUNK = MEMORY_BUDGET // 4
 
 
 class Program(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hjtorch._inputs.points import broadcast_times
 from hjtorch._ops.recording import OTHER, recorded_by
 
 
@@ -128,28 +129,6 @@ def check_eps(eps: Any) -> float:
     if not 0 < eps < math.inf:  # type: ignore[operator]
         raise ValueError(f"eps must be positive and finite, but is {eps}. For eps = 0 use max-plus.")
     return float(eps)
-
-
-def broadcast_time(points: Sequence[int], times: Sequence[int], several: bool = False) -> tuple[int, ...]:
-    """The leading shape of a result, from those of x and t. With `several` times, t has one more axis.
-
-    A column of times, [B, 1] for B points, is refused: it would broadcast to [B, B], which is rarely meant.
-    """
-    points, times = tuple(points), tuple(times)
-    if times == (*points, 1) and any(size > 1 for size in points):
-        raise ValueError(
-            f"t must not be a column with a row for each point, but has leading shape {list(times)} where x "
-            f"has {list(points)}. For one time at each point, pass t.squeeze({-2 if several else -1}). For "
-            "every time at every point, pass x[None]."
-        )
-    rank = max(len(points), len(times))
-    pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (points, times)), strict=True))
-    if any(a != b and a != 1 and b != 1 for a, b in pairs):
-        raise ValueError(
-            f"t must broadcast with the leading shape of x, {list(points)}, but has leading shape "
-            f"{list(times)}. Pass one time, or one for each point."
-        )
-    return tuple(b if a == 1 else a for a, b in pairs)
 
 
 def _sizes(x: Sequence[int], gamma: Sequence[int], times: int, batched: bool) -> Sizes:
@@ -279,7 +258,7 @@ def _place_time(inputs: Inputs, traced: bool, per_point: bool) -> Inputs:
         )
     shape = t.shape[: t.ndim - len(times)]
     if len(shape) != len(leading) or shape != leading:
-        common = broadcast_time(leading, shape, bool(times))
+        common = broadcast_times(leading, shape, bool(times))
         x = x if len(shape) == 0 else x.expand(*common, -1)
         # Under vmap a single t may be one of many, and folding them all would store a gamma for each.
         if not (per_point or traced) and math.prod(shape) == 1 and recorded_by((t,)) != OTHER:
