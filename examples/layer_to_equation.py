@@ -4,7 +4,7 @@ import torch
 from _common import options, save
 from matplotlib.figure import Figure
 
-from hjtorch import pde
+from hjtorch import pde, plot
 from hjtorch.nn import MaxPlusHJ
 
 settings = options(__doc__)
@@ -25,7 +25,6 @@ for axes, (title, function, heights) in zip(panels, curves, strict=True):
     axes.plot(p[kept], heights[kept], "ko", label="kept by prune")
     axes.set(title=title, xlabel="p")
 panels[0].legend()
-x, t = torch.linspace(-4, 4, 400), torch.linspace(0, 2, 200)
-last.pcolormesh(x, t, layer.active(x[:, None], t[:, None]), cmap="tab10")
-last.set(title="The winning neuron", xlabel="x", ylabel="t")
+plot(layer.active, [0], axes=(0, "t"), limits=((-4, 4), (0, 2)), resolution=300, ax=last, cmap="tab10")
+last.set(title="The winning neuron", xlabel="x")
 save(figure, settings)

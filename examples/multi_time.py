@@ -4,7 +4,7 @@ import torch
 from _common import options, save
 from matplotlib.figure import Figure
 
-from hjtorch import pde
+from hjtorch import pde, plot
 from hjtorch.nn import MaxPlusHJ
 
 settings = options(__doc__)
@@ -33,9 +33,7 @@ for axes, (title, pair, kinds) in zip(panels, cases, strict=True):
     )
     axes.set(title=f"{title} {'commute' if verdict else 'do not'}", xlabel="x")
 panels[0].legend()
-axis = torch.linspace(0, 3, 10 if settings.quick else 100)
-times = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1)
-values = pde.solve(initial, convex, convexity="convex")(torch.tensor([2.0]), times)
-figure.colorbar(last.contourf(axis, axis, values, 14))
+both, pixels = pde.solve(initial, convex, convexity="convex"), 10 if settings.quick else 100
+plot(lambda times: both(torch.tensor([2.0]), times), [0, 0], limits=(0, 3), resolution=pixels, ax=last)
 last.set(title="S(2, t_1, t_2) for the first pair", xlabel="t_1", ylabel="t_2")
 save(figure, settings)

@@ -4,6 +4,7 @@ import torch
 from _common import options, save
 from matplotlib.figure import Figure
 
+from hjtorch import plot
 from hjtorch.nn import RiccatiHJ
 
 settings = options(__doc__)
@@ -18,19 +19,18 @@ net = RiccatiHJ.from_parameters(
     horizon=1.5,
 ).requires_grad_(False)
 
-axis = torch.linspace(-3, 3, 20 if settings.quick else 200)
 angles = torch.linspace(0, 2 * torch.pi, 13)[:-1]
 starts = 2.7 * torch.stack([angles.cos(), angles.sin()], 1)
 paths = net.trajectory(starts, 0.0)
 
 figure = Figure(figsize=(10, 4.2), layout="constrained")
 plane, effort = figure.subplots(1, 2)
-values = net(torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1), 0.0)
-figure.colorbar(plane.contourf(axis, axis, values, 12, cmap="Greys", alpha=0.6))
+pixels = 20 if settings.quick else 200
+plot(net, [0, 0], limits=(-3, 3), t=0.0, resolution=pixels, ax=plane, cmap="Greys", alpha=0.6)
 for states, controls, winner in zip(paths.states, paths.controls, net.active(starts), strict=True):
     plane.plot(*states.T, f"C{winner}", marker="o", markevery=[0])
     effort.plot(paths.times, controls.norm(dim=1), f"C{winner}")
 plane.plot(*targets.T, "k*", markersize=12)
-plane.set(title="V(x, 0) and optimal paths", xlabel="x_1", ylabel="x_2")
+plane.set(title="V(x, 0) and optimal paths")
 effort.set(title="The size of the control", xlabel="t")
 save(figure, settings)

@@ -4,24 +4,23 @@ import torch
 from _common import options, save
 from matplotlib.figure import Figure
 
-from hjtorch import pde
+from hjtorch import pde, plot
 from hjtorch.nn import ViscousHJ
 
 settings = options(__doc__)
 viscosity = 0.01 / torch.pi
 solution = pde.cole_hopf(lambda x: (torch.pi * x[..., 0]).cos() / torch.pi, eps=2 * viscosity)
-x = torch.linspace(-1, 1, 32 if settings.quick else 512, dtype=torch.float64)
-t = torch.linspace(0, 1, 101, dtype=torch.float64)
-u = solution.momentum(x[:, None, None], t)[..., 0]
 steepest = solution.laplacian(torch.zeros(1, dtype=torch.float64), 1.6037 / torch.pi)
 print(f"steepest slope {steepest.item():.5f}; Basdevant et al. give -152.00516")
 
 figure = Figure(figsize=(12, 3.4), layout="constrained")
 field, profiles, limit = figure.subplots(1, 3)
-field.pcolormesh(x, t, u.T, cmap="RdBu_r")
-field.set(title="u from -sin(pi x), viscosity 0.01 / pi", xlabel="x", ylabel="t")
-for k in 0, 25, 50, 100:
-    profiles.plot(x, u[:, k], label=f"t = {t[k]:g}")
+pixels = 10 if settings.quick else 200
+plot(solution.momentum, [0], axes=(0, "t"), limits=((-0.99, 0.99), (0, 1)), resolution=pixels, ax=field)
+field.set(title="u from -sin(pi x), viscosity 0.01 / pi", xlabel="x")
+x = torch.linspace(-1, 1, 512)[:, None]
+for t in 0.0, 0.25, 0.5, 1.0:
+    profiles.plot(x, solution.momentum(x, t), label=f"t = {t:g}")
 profiles.set(title="u", xlabel="x")
 profiles.legend()
 

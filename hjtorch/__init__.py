@@ -2,8 +2,9 @@
 
 from hjtorch import functional, nn, optim, pde
 from hjtorch._ops.backends import backend_for
+from hjtorch._plot import plot
 from hjtorch.fitting import fit
 
 __version__ = "0.1.0"
 
-__all__ = ["backend_for", "fit", "functional", "nn", "optim", "pde"]
+__all__ = ["backend_for", "fit", "functional", "nn", "optim", "pde", "plot"]

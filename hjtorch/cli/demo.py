@@ -10,15 +10,16 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hjtorch import backend_for
+from hjtorch import backend_for, plot
 from hjtorch.nn import MaxPlusHJ
 
 DIM, LARGEST, POINTS = 32, 3, 10_000
-TIMES, PIXELS = (0.0, 0.4, 0.8), 700
+TIMES, PIXELS = (0.0, 0.4, 0.8), 400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def _seconds(call: Callable[[], Tensor]) -> float:
 
 def _draw(solution: MaxPlusHJ, path: Path) -> None:
     """Colour a plane through the space by the momentum, and leave the shocks between the colours white."""
-    from matplotlib.colors import LinearSegmentedColormap
+    from matplotlib.colors import LinearSegmentedColormap, ListedColormap
     from matplotlib.figure import Figure
 
     # On the plane x = sites @ u - |sites|^2 / 2, x_k is largest near site k. The sites form a spiral.
@@ -46,21 +47,19 @@ def _draw(solution: MaxPlusHJ, path: Path) -> None:
     sites = 1.15 * ((k + 0.5) / DIM).sqrt()[:, None] * torch.stack([angle.cos(), angle.sin()], 1)
     p, gamma = solution.p @ sites, solution.gamma + solution.p @ sites.square().sum(1) / 2
     restricted = MaxPlusHJ.from_parameters(p=p, gamma=gamma, theta=solution.theta)
-    side = torch.linspace(-1, 1, PIXELS + 2).to(k)
-    u = torch.cartesian_prod(side, side)
 
     wheel = ["#1d3f8f", "#1b8fb5", "#35b8a0", "#f2c14e", "#f2804a", "#d63e6c", "#74308f", "#1d3f8f"]
     hue = p[:, 1].atan2(p[:, 0]) / (2 * math.pi) + 0.02 * solution.p @ (7 * k).sin()
     palette = LinearSegmentedColormap.from_list("wheel", wheel)(hue.remainder(1).cpu().numpy())[:, :3]
     palette += (1 - palette) * 0.6 * (-p.square().sum(1, keepdim=True)).exp().cpu().numpy()
+    colours: dict[str, Any] = {"cmap": ListedColormap(palette), "vmin": -0.5, "vmax": len(palette) - 0.5}
 
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     figure.suptitle(f"A plane through a {DIM}-dimensional solution: momentum in colour, shocks in white")
     for axes, t in zip(figure.subplots(1, len(TIMES)), TIMES, strict=True):
-        cell = restricted.active(u, t).view(len(side), len(side)).cpu().numpy()
-        colours = palette[cell[1:-1, 1:-1]]
-        colours[(cell[2:, 1:-1] != cell[:-2, 1:-1]) | (cell[1:-1, 2:] != cell[1:-1, :-2])] = 1
-        axes.imshow(colours, origin="lower")
+        plot(
+            restricted.active, [0, 0], axes=(1, 0), limits=(-1, 1), t=t, resolution=PIXELS, ax=axes, **colours
+        )
         axes.set_title(f"t = {t:g}")
         axes.set_axis_off()
     figure.savefig(path, dpi=100)
