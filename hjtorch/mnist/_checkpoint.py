@@ -1,6 +1,7 @@
 """Checkpoints: what they hold, and the checks that one is undamaged and belongs to this run."""
 
 import pickle
+import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -29,8 +30,12 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     with open(path, "rb") as file:
         try:
             # torch.save writes a zip archive with a checksum for each member, which torch.load ignores.
-            if (member := zipfile.ZipFile(file).testzip()) is not None:
-                raise zipfile.BadZipFile(f"the checksum of {member} is wrong")
+            archive = zipfile.ZipFile(file)
+            if (name := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(f"the checksum of {name} is wrong")
+            # No checksum covers this flag, and torch.load leaves a member that has it uninitialised.
+            if any(member.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for member in archive.infolist()):
+                raise zipfile.BadZipFile("a member is marked as a folder")
             file.seek(0)
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:

@@ -52,11 +52,9 @@ def train(
     outputs = Outputs(report=report, plot=plot, checkpoint=checkpoint)
     data = checked(data).hold_out(settings.validation)
     image_shape, classes = data.train.images.shape[1:], data.classes
-    if settings.model != "least-squares":
-        with torch.device("meta"):
-            require_memory(
-                _build(settings, settings.depth, image_shape, classes), settings, data.train, processes
-            )
+    with torch.device("meta"):
+        final_model = _build(settings, settings.depth, image_shape, classes)
+    require_memory(final_model, settings, data.train, processes)
     outputs.prepare(writes=processes.rank == 0)
     file = Checkpoint(outputs.paths.get("checkpoint"), settings, data, processes)
     model, data = _build(settings, file.depth, image_shape, classes), data.to(processes.device)

@@ -93,6 +93,17 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(folder, tmp_path):
     assert refused > len(whole) // 46
 
 
+def test_a_tensor_marked_as_a_folder_is_refused(folder, tmp_path):
+    path = tmp_path / "run.pt"
+    train(load(folder), Settings("least-squares"), checkpoint=path)
+    content = bytearray(path.read_bytes())
+    entry = content.rindex(b"PK\1\2", 0, content.rindex(b"/data/0"))  # in the zip file's directory
+    content[entry + 38] ^= 0x10
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="run.pt is damaged"):
+        load_model(path)
+
+
 @pytest.mark.parametrize("name", released.RUNS)
 def test_checkpoints_of_version_1_open_and_resume(name, tmp_path):
     fixtures, data = Path(released.__file__).parent, released.data()

@@ -137,6 +137,13 @@ def test_several_sets_are_listed_and_each_option_chooses_one(tmp_path):
         assert_is_the_sample(load(path))
 
 
+@pytest.mark.parametrize("spelling", [{"suffix": ".gz"}, {"joint": "."}])
+def test_a_named_file_is_not_mixed_with_another_set_in_its_folder(tmp_path, spelling):
+    write_data_set(write_data_set(tmp_path, seed=1), **spelling)
+    for name in "train-images{joint}idx3-ubyte{suffix}", "t10k-labels{joint}idx1-ubyte{suffix}":
+        assert_is_the_sample(load(tmp_path / name.format(**{"joint": "-", "suffix": ""} | spelling)))
+
+
 def test_mnist_itself_is_the_default_unless_it_is_incomplete(tmp_path):
     write_data_set(tmp_path / "FashionMNIST" / "raw", seed=1)
     folder = write_data_set(tmp_path / "MNIST" / "raw")
@@ -177,6 +184,12 @@ def test_a_bad_archive_is_named(tmp_path, write):
 def labelled(train_labels, test_labels):
     splits = (torch.as_tensor(labels) for labels in (train_labels, test_labels))
     return Data(*(Split(torch.ones(len(labels), 1, 2, 2, dtype=torch.uint8), labels) for labels in splits))
+
+
+def test_least_squares_refuses_more_classes_than_fit_in_memory():
+    data = labelled(torch.tensor([0, 65535]).repeat(2_000_000), [0])
+    with pytest.raises(ValueError, match="GB to train.*labels reach 65535"):
+        train(data, Settings("least-squares"))
 
 
 @pytest.mark.parametrize(
