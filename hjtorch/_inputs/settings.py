@@ -112,9 +112,12 @@ def _check_settings(module: ModuleWithSettings, state_dict: dict[str, Any], pref
             f'The settings in state_dict["{key}"] cannot be read. They were altered, or averaged over '
             f"modules with different settings. {remedy}"
         ) from None
+    # A required setting may depend on a restored one, so ask a shallow copy that has the saved values.
+    restored = object.__new__(type(module))
+    vars(restored).update(vars(module), **{k: v for k, v in saved.items() if k in module._restored_settings})
     differences = [
         difference
-        for name, own in module._required_settings().items()
+        for name, own in restored._required_settings().items()
         if name in saved and (difference := _difference(name, saved[name], own))
     ]
     if differences:
@@ -128,7 +131,8 @@ def _difference(name: str, saved: Any, own: Any) -> str | None:
     if isinstance(own, Fingerprint) and isinstance(saved, list):
         if own.matches(Fingerprint(*saved)):
             return None
-        return f"its {name} was {saved[0]}, and here it is {own.name}, which gives other values"
+        here = "one that" if own.name == saved[0] else f"{own.name}, which"
+        return f"its {name} was {saved[0]}, and here it is {here} gives other values"
     return None if saved == own else f"its {name} was {saved!r}, and here it is {own!r}"
 
 

@@ -46,6 +46,46 @@ def test_breakpoints_reveal_a_pulse_that_the_function_hides():
     assert_close(net.momentum(ONE, tensor([0, 0.5000005, 0.6]))[:, 0], 1 / tensor([2, 1.5, 1]))
 
 
+@pytest.mark.parametrize("off", [1e13, 1e30])
+def test_a_price_that_turns_the_control_off_does_not_hide_a_pulse(off):
+    def price(t):
+        return ONE * (off if float(t) < 0.25 else 0.01 if 0.35 < float(t) < 0.352 else 1 / (1 + t))
+
+    integral = 0.75 * 1.625 + 0.002 * (100 - 1.351)
+    net = regulator(ONE, B=ONE, R=price, horizon=1)
+    assert net.momentum(ONE[0]).item() == pytest.approx(1 / (1 + integral), rel=1e-8)
+
+
+def test_the_rounding_in_a_difference_is_not_taken_for_jumps():
+    calls = []
+
+    def steering(t):
+        calls.append(None)
+        return ONE * ((293.15 + torch.exp(-((20 * (t - 0.5)) ** 2))) - 293.15)
+
+    net = regulator(ONE, M=steering, horizon=1)
+    assert net.momentum(ONE[0]).item() == pytest.approx(1 / (1 + math.pi**0.5 / 20), rel=1e-8)
+    assert len(calls) < 1000
+
+
+def test_too_many_jumps_are_refused_before_they_are_all_located():
+    calls = []
+
+    def switching(t):
+        calls.append(None)
+        return ONE * ((20_000 * t).floor() % 2)
+
+    net = regulator(ONE, B=switching, horizon=1)
+    with pytest.raises(ValueError, match="B may have at most 10000 smooth segments"):
+        net(ONE)
+    assert len(calls) < 5000
+
+
+def test_a_time_just_past_the_horizon_is_shown_in_full():
+    with pytest.raises(ValueError, match=r"horizon, 0.3, got 0.30000000000000004\. .* clamp"):
+        regulator(ONE, B=ONE, horizon=0.3)(ONE, 0.1 + 0.1 + 0.1)
+
+
 def test_a_running_cost_that_acts_briefly():
     net = regulator(0 * ONE, M=ONE, C=lambda t: ONE * (0.42 < t < 0.45), horizon=1)
     assert net.momentum(ONE[0], 0).item() == pytest.approx(1 / (1 / math.tanh(0.03) + 0.42), rel=1e-10)

@@ -53,10 +53,6 @@ class IntegratedRiccatiHJ(RiccatiQueries):
         sizes = f"dim={self.dim}, neurons={self.neurons}, pieces={len(self.starts)}"
         return f"{sizes}, horizon={self.horizon}, output={self.output!r}"
 
-    def get_extra_state(self) -> Tensor:
-        """The settings as a tensor, on the device of the table."""
-        return super().get_extra_state().to(self.centre.device)
-
     def set_extra_state(self, state: Tensor | None) -> None:
         """Restore the settings. A loaded table no longer depends on the net that this one came from."""
         super().set_extra_state(state)

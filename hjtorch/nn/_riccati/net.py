@@ -67,7 +67,7 @@ class RiccatiHJ(RiccatiQueries):
 
         A, C and `reference` default to 0, and R to the identity. Pass an `nn.Parameter` to train one.
         `breakpoints` are times at which a function may jump. Without them jumps are still found, and so is
-        every pulse that lasts 1/1000 of the horizon or that comes from comparing the tensor t.
+        every pulse that lasts 1/1000 of the horizon or whose ends the function compares t itself with.
         """
         super().__init__()
         if (M is None) == (B is None) or (B is None and R is not None):
@@ -161,7 +161,8 @@ class RiccatiHJ(RiccatiQueries):
 
     def _required_settings(self) -> dict[str, Any]:
         functions = {name: f for name in COEFFICIENTS if callable(f := getattr(self, name))}
-        fingerprints = {name: identify(function) for name, function in functions.items()}
+        edges = 0.0, *self.breakpoints, self.horizon
+        fingerprints = {name: identify(function, edges) for name, function in functions.items()}
         return {"list of functions of t": [*functions]} | fingerprints
 
     def _problem(self) -> Problem:

@@ -57,9 +57,8 @@ class OneState:
         elif quantity == "active":
             result = np.array(index)
         else:
-            result = (products[index, n + 1 :] if quantity == "control" else products[index, :n]).astype(
-                dtype
-            )
+            rows = products[index, n + 1 :] if quantity == "control" else products[index, :n]
+            result = rows.astype(dtype)
         return torch.from_numpy(result if len(shape) == 1 else result[None])
 
     def _view(self, buffers: Iterable) -> bool:

@@ -48,7 +48,10 @@ class RiccatiQueries(ModuleWithSettings):
         self, x: Tensor, t: float | Tensor, device: torch.device, like: Tensor
     ) -> tuple[Tensor, Tensor, torch.Size]:
         """Check x and t. Returns x [B, n] and the time to go [B or 1] like `like`, and the leading shape."""
-        rule = f"t must lie between 0 and the horizon, {self.horizon:g}, got {{:.6g}}."
+        rule = (
+            f"t must lie between 0 and the horizon, {self.horizon}, got {{}}. If it is outside only by "
+            "rounding, clamp it to that range."
+        )
         x, t, shape = flatten_points(x, t, self.dim, device, lambda t: (t >= 0) & (t <= self.horizon), rule)
         t = t[:, 0].to(like.device)
         to_go = self.horizon - t.to(torch.promote_types(t.dtype, like.dtype))

@@ -1,6 +1,6 @@
 """Calls a user's function of t at many times, and notes where it may switch from one formula to another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from hjtorch._inputs.functions import ConvertTensors
 from hjtorch._inputs.settings import Fingerprint, fingerprint
 
-# The other operand of these, where one is t itself, is a time at which something may happen.
+# A function is sampled at this many even times over the horizon.
+PROBES = 1024
+# Where one operand of these operations is t itself, the other is a time at which the function may jump.
 _MARKING = {"lt", "le", "gt", "ge", "sub", "rsub", "searchsorted", "bucketize", "clamp"}
+# Where the result of one of these changes, or a remainder wraps round, the function may jump too.
 _ROUNDING = {"floor", "ceil", "round", "trunc", "sign", "heaviside", "floordiv", "floor_divide"}
 _REMAINDERS = {"mod", "remainder", "fmod"}
+# A larger result of a comparison or a rounding is not recorded.
 _MOST_OUTCOMES = 64
 
 
@@ -31,20 +35,33 @@ def check_shape(value: Any, name: str, shape: tuple[int | None, ...]) -> Tensor:
     return value
 
 
-def identify(function: Callable[[Tensor], Tensor]) -> Fingerprint:
-    """What a state dict records of a function of t. The times are fixed, since the horizon may change."""
+def identify(function: Callable[[Tensor], Tensor], edges: Sequence[float]) -> Fingerprint:
+    """What a state dict records of a function of t. `edges` are 0, the breakpoints and the horizon.
 
-    def function_of_t(times: Tensor) -> Tensor:
-        with ConvertTensors(times):
-            values = torch.stack([function(t).flatten().clone() for t in times])
-            return values.square() @ (torch.arange(values.shape[1]).sin() + 2) + values.sum(1)
+    The record holds two averages over the horizon for each entry: of its positive and of its negative part.
+    So nothing cancels, and no entry hides a smaller one. Later times weigh more, so a moved pulse shows.
+    """
+    horizon = max(edges)
+    sampled = TimeFunction(lambda t: function(t).flatten(), "function", (None,))
 
-    times = torch.tensor([1.3e-4, 0.017, 0.37, 0.83, 6.1, 71.0], dtype=torch.float64, device="cpu")
-    return (
-        fingerprint(function, times[2])
-        if isinstance(function, nn.Module)
-        else fingerprint(function_of_t, times)
-    )
+    def averages(grid: Tensor) -> Tensor:
+        first = sampled(grid[1::64])  # This also finds the times that the function compares t with.
+        if first.requires_grad:
+            return first
+        marks = grid.new_tensor([*edges, *(t for t in sampled.marks if 0 < t < horizon)])
+        grid = torch.cat([grid, marks]).unique()
+        times = (grid[:-1] + grid[1:]) / 2
+        weights = grid.diff() / horizon * (4 * times / horizon).exp()
+        total = first.new_zeros(2, first.shape[1])
+        for some_times, some_weights in zip(times.split(256), weights.split(256), strict=True):
+            values = sampled(some_times)
+            total += some_weights @ torch.stack([values, -values]).relu()
+        return total
+
+    grid = torch.linspace(0, horizon, PROBES + 1, dtype=torch.float64, device="cpu")
+    if isinstance(function, nn.Module) and [*function.parameters(), *function.buffers()]:
+        return fingerprint(function, grid)  # The state dict holds its weights, so its name is enough.
+    return fingerprint(averages, grid)._replace(name="a function of t")
 
 
 class TimeFunction:

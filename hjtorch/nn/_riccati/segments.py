@@ -11,10 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from hjtorch.nn._riccati.polynomials import NODES, chebyshev_nodes, lagrange_weights
-from hjtorch.nn._riccati.sampling import TimeFunction
+from hjtorch.nn._riccati.sampling import PROBES, TimeFunction
 
-# The polynomials are compared with the functions at this many even times over the horizon.
-_PROBES = 1024
 _MOST_SEGMENTS = 10_000
 # An error below this share of an entry's largest value is taken for rounding.
 _ROUNDING = 1e-12
@@ -46,15 +44,17 @@ def find_segments(
     while pending:
         start, end = pending.pop()
         found = search.examine(start, end)
-        if isinstance(found, Segment):
-            segments.append(found)
-        else:
+        if not isinstance(found, Segment):
             pending += [(found, end), (start, found)]
-        if len(segments) > _MOST_SEGMENTS:
+            continue
+        segments.append(found)
+        # Locating the jumps one by one is slow. So if the first segments are very short, count the rest.
+        too_short = len(segments) == 64 and (edges[-1] - edges[0]) * 64 > (end - edges[0]) * _MOST_SEGMENTS
+        if len(segments) + (search.count_switches(end, edges[-1]) if too_short else 0) > _MOST_SEGMENTS:
             raise ValueError(
-                f"{' and '.join(function.name for function in functions)} must be smooth between at most "
-                f"{_MOST_SEGMENTS} times, but that many are reached by t = {end:.6g}. Remove any noise from "
-                "the function, or shorten the horizon."
+                f"{' and '.join(function.name for function in functions)} may have at most {_MOST_SEGMENTS} "
+                f"smooth segments, but more were found from t = {edges[0]:.6g} to the horizon. Remove any "
+                "noise, use a coarser table of values, or shorten the horizon."
             )
     return segments
 
@@ -65,11 +65,13 @@ class _Search:
         self.for_gradient = torch.is_grad_enabled()
         self.resolution = 2 * sys.float_info.epsilon * horizon
         # The offset keeps the probes off round numbers, where a formula such as sin(t) / t may give NaN.
-        self.probes = (np.arange(_PROBES) + 0.382) * (horizon / _PROBES)
+        self.probes = (np.arange(PROBES) + 0.382) * (horizon / PROBES)
         self.nodes = chebyshev_nodes(NODES)
         self.suspects: set[float] = set()  # times at which a function has been seen to bend sharply
         self.singular: list[float] = []  # ends of segments at which a function is like sqrt(t) at 0
         self.largest: NDArray | float = 0.0  # for each entry, over all samples
+        # Which entries are R's. It is inverted, so its small values matter however large it is elsewhere.
+        self.in_r: NDArray | bool = False
 
     def examine(self, start: float, end: float) -> Segment | float:
         """The segment if a polynomial matches the functions on it, or else the time at which to split it."""
@@ -77,15 +79,15 @@ class _Search:
         if length < 16 * margin:
             return Segment(start, end, True)
         fitted = self._sample(start + length * self.nodes.numpy())
-        spread, noise = np.ptp(fitted.values, axis=0), None
-        constant = not spread.any()
+        spread, size = np.ptp(fitted.values, axis=0), np.abs(fitted.values).max(0)
+        noise = None
         for times in self._check_times(start + margin, end - margin, fitted.values.shape[1]):
             samples = self._sample(times)
             weights = lagrange_weights(self.nodes, torch.from_numpy((times - start) / length))
             # A product in NumPy would start a second pool of threads, which slows torch's.
             predicted = (weights @ torch.from_numpy(fitted.values)).numpy()
             error = np.abs(predicted - samples.values).max(0)
-            allowed = self.tolerance * spread + _ROUNDING * self.largest
+            allowed = self.tolerance * spread + _ROUNDING * np.where(self.in_r, size, self.largest)
             switches = any(outcome != fitted.outcomes[0] for outcome in samples.outcomes + fitted.outcomes)
             if not switches and (error > allowed).any():
                 noise = self._noise(start, length) if noise is None else noise
@@ -100,11 +102,18 @@ class _Search:
                     return split
                 self.singular += [] if split is None else [split]
                 return start + length / 2
-        return Segment(start, end, constant)
+        return Segment(start, end, not spread.any())
+
+    def count_switches(self, start: float, end: float) -> int:
+        """A lower bound on how often the functions' comparisons change their outcomes."""
+        chunks = np.array_split(np.linspace(start, end, 3 * _MOST_SEGMENTS), 30)
+        outcomes = (outcome for times in chunks for outcome in self._sample(times).outcomes)
+        return sum(before != after for before, after in pairwise(outcomes))
 
     def _sample(self, times: NDArray) -> _Samples:
         found = [f.probe(torch.from_numpy(times), for_gradient=self.for_gradient) for f in self.functions]
         values = np.concatenate([values.numpy() for values, _ in found], 1)
+        self.in_r = np.repeat([f.name == "R" for f in self.functions], [part.shape[1] for part, _ in found])
         self.largest = np.maximum(self.largest, np.abs(values).max(0))
         return _Samples(times, values, list(zip(*(outcomes for _, outcomes in found), strict=True)))
 

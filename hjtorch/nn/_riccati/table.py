@@ -206,9 +206,8 @@ def _fits(flows: Flows, pieces: _Pieces, samples: Tensor, control: bool) -> Tens
     if control and (gain := _gain(flows, pieces)).ndim == 4:
         controls = gain[:, :, None] @ samples[..., : width - 1, :]
         allowed = gain.abs().amax(0)[:, None] @ allowed[..., : width - 1, :]
-        fits &= ~(_residual((controls[1:] - controls[:1]).flatten(1)).view_as(allowed) > allowed).flatten(
-            1
-        ).any(1)
+        error = _residual((controls[1:] - controls[:1]).flatten(1))
+        fits &= ~(error.view_as(allowed) > allowed).flatten(1).any(1)
 
     # An entry that starts from 0 may grow like a power beyond the degree, so that no relative error is ever
     # met. On a piece that is short beside every rate of the problem, the absolute error is rounding.
