@@ -132,18 +132,12 @@ struct BytePanel {
   // Bounds the scores of some groups, raises the floor, and keeps the tiles that reach it.
   template <class Dot>
   void sweep(const Layer& layer, const ByteNeurons& neurons, Range range) {
-    constexpr Size kGroupsAtOnce = 8;
-    Ints products[kGroupsAtOnce][kByteGroup][2];
-    for (Size group = range.first, end = group + range.count; group < end; group += kGroupsAtOnce) {
-      const Range some{group, least(kGroupsAtOnce, end - group)};
-      multiply<Dot>(products, neurons.words + group * neurons.steps * kByteGroup, neurons.steps, some.count);
-      if (layer.times == 0) {
-        keep<0>(layer, neurons, some, products);
-      } else if (layer.times == 1) {
-        keep<1>(layer, neurons, some, products);
-      } else {
-        keep<-1>(layer, neurons, some, products);
-      }
+    if (layer.times == 0) {
+      sweep<Dot, 0>(layer, neurons, range);
+    } else if (layer.times == 1) {
+      sweep<Dot, 1>(layer, neurons, range);
+    } else {
+      sweep<Dot, -1>(layer, neurons, range);
     }
   }
 
@@ -170,50 +164,45 @@ struct BytePanel {
   }
 
  private:
-  using Products = Ints[kByteGroup][2];
-
-  // The integer products plus the slack. Its tile fills the registers, so it is a function of its own.
-  template <class Dot>
-  __attribute__((noinline)) void multiply(Products* out, const Int* neurons, Size steps, Size groups) const {
-    for (; groups > 0; --groups, ++out) {
-      const Int *points = words, *const last = points + steps * kPanel;
-      const Ints* start = starts;
-      const auto run = [&](auto before) __attribute__((always_inline)) {
-        Products sums;
-        HJ_UNROLL for (int i = 0; i < kByteGroup; ++i) sums[i][0] = start[0], sums[i][1] = start[1];
-        const Int* const end = points + least(Dot::kRun * kPanel, last - points);
-        do {
-          const Ints left = load<Ints>(points), right = load<Ints>(points + kLanes);
-          HJ_UNROLL for (int i = 0; i < kByteGroup; ++i) {
-            const Ints neuron = Ints{} + neurons[i];
-            sums[i][0] = Dot::step(sums[i][0], neuron, left);
-            sums[i][1] = Dot::step(sums[i][1], neuron, right);
-          }
-          points += kPanel, neurons += kByteGroup;
-        } while (points != end);
-        start += 2;
-        asm("" ::: "memory");  // Keeps later values out of the registers during the loop.
-        HJ_UNROLL for (int i = 0; i < kByteGroup; ++i)
-            HJ_UNROLL for (int half = 0; half < 2; ++half)(*out)[i][half] =
-                Dot::widen(sums[i][half]) + before(i, half);
-      };
-      run([&](int, int half) { return slack[half]; });
-      while (Dot::kRun < FusedDot::kRun && points != last)
-        run([&](int i, int half) { return (*out)[i][half]; });
-    }
-  }
-
   // Times is the layer's number of times, or -1 for any.
-  template <int Times>
-  void keep(const Layer& layer, const ByteNeurons& neurons, Range some, const Products* products) {
-    const Size time_count = Times < 0 ? layer.times : Times;
+  template <class Dot, int Times>
+  __attribute__((noinline)) void sweep(const Layer& layer, const ByteNeurons& neurons, Range some) {
+    const Size time_count = Times < 0 ? layer.times : Times, steps = neurons.steps;
     const Real *scales = neurons.scale + some.first * kByteGroup,
                *biases = neurons.bias + some.first * kByteGroup;
     const Real *theta = neurons.theta + some.first * kByteGroup * time_count, *t = times;
-    const Vec unit[2] = {scale[0], scale[1]}, cut = splat(layer.cut);
-    Vec low[2] = {floor[0], floor[1]}, high[2] = {top[0], top[1]};
+    const Int* neuron_words = neurons.words + some.first * steps * kByteGroup;
     Size count = kept;
-    for (Size group = some.first; group < some.first + some.count; ++group, ++products) {
+    for (Size group = some.first; group < some.first + some.count; ++group) {
+      // The integer products fill the registers. Those of all runs but the last, plus the slack, wait in
+      // memory.
+      Ints sums[kByteGroup][2], earlier[kByteGroup][2];
+      const Int *points = words, *const last = points + steps * kPanel;
+      const Ints* start = starts;
+      const auto run = [&]() __attribute__((always_inline)) {
+        HJ_UNROLL for (int i = 0; i < kByteGroup; ++i) sums[i][0] = start[0], sums[i][1] = start[1];
+        const Int* const end = points + least(Dot::kRun * kPanel, last - points);
+        _Pragma("GCC unroll 2") do {
+          const Ints left = load<Ints>(points), right = load<Ints>(points + kLanes);
+          HJ_UNROLL for (int i = 0; i < kByteGroup; ++i) {
+            const Ints neuron = Ints{} + neuron_words[i];
+            sums[i][0] = Dot::step(sums[i][0], neuron, left);
+            sums[i][1] = Dot::step(sums[i][1], neuron, right);
+          }
+          points += kPanel, neuron_words += kByteGroup;
+        }
+        while (points != end);
+        start += 2;
+        asm("" ::: "memory");  // Keeps later values out of the registers during the loop.
+      };
+      const Ints* before = slack;
+      Size step = 0;
+      for (run(); Dot::kRun < FusedDot::kRun && points != last; run()) {
+        HJ_UNROLL for (int i = 0; i < kByteGroup; ++i) HJ_UNROLL for (int half = 0; half < 2; ++half)
+            earlier[i][half] = Dot::widen(sums[i][half]) + before[i * step + half];
+        before = earlier[0], step = 2;
+      }
+
       Tile& tile = tiles[count];
       Vec best[2];
       HJ_UNROLL for (int i = 0; i < kByteGroup; ++i, theta += time_count) {
@@ -222,8 +211,8 @@ struct BytePanel {
           Vec bias = constant;
           for (Size k = 0; k < time_count; ++k)
             bias = mul_add(splat(theta[k]), load(t + k * kPanel + half * kLanes), bias);
-          const Vec upper =
-              mul_add(__builtin_convertvector((*products)[i][half], Vec) * unit[half], factor, bias);
+          const Ints product = Dot::widen(sums[i][half]) + before[i * step + half];
+          const Vec upper = mul_add(__builtin_convertvector(product, Vec) * scale[half], factor, bias);
           tile.upper[i][half] = upper;
           best[half] = i ? max(best[half], upper) : upper;
         }
@@ -231,17 +220,16 @@ struct BytePanel {
       unsigned hits = 0;
       HJ_UNROLL for (int half = 0; half < 2; ++half) {
         const Vec upper = tile.top[half] = best[half];
-        const Vec margin = mul_add(band[half], splat(neurons.largest_scale[group]), cut);
-        hits |= at_least(upper, low[half]);
-        low[half] = max(upper - mul_add(abs(upper), splat(4 * Limits::epsilon()), margin), low[half]);
-        top_tile[half] = upper > high[half] ? Ints{} + Int(count) : top_tile[half];
-        high[half] = max(upper, high[half]);
+        const Vec margin = mul_add(band[half], splat(neurons.largest_scale[group]), splat(layer.cut));
+        hits |= at_least(upper, floor[half]);
+        floor[half] = max(upper - mul_add(abs(upper), splat(4 * Limits::epsilon()), margin), floor[half]);
+        top_tile[half] = upper > top[half] ? Ints{} + Int(count) : top_tile[half];
+        top[half] = max(upper, top[half]);
       }
       groups[count] = group;
       count += hits != 0;
     }
     kept = count;
-    HJ_UNROLL for (int half = 0; half < 2; ++half) floor[half] = low[half], top[half] = high[half];
   }
 };
 

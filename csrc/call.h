@@ -24,7 +24,15 @@ struct Input {
 };
 
 // The methods that a call may use, and those that it reports having used.
-enum Method : unsigned { kTiles = 1, kRows = 2, kWide = 4, kPrune = 8, kScreen = 16, kColumns = 32 };
+enum Method : unsigned {
+  kTiles = 1,
+  kRows = 2,
+  kWide = 4,
+  kPrune = 8,
+  kScreen = 16,
+  kColumns = 32,
+  kPairs = 64
+};
 
 // Lets Ctrl-C end a long call. Any thread may ask, and should do so every few milliseconds.
 struct Signals {
@@ -33,7 +41,17 @@ struct Signals {
 
 struct Interrupted {};
 
+// What a call computes. The last two are for log-sum-exp alone.
+enum Pass {
+  kValue,
+  kGradient,
+  kCurvature,  // How the value and the gradients change along a direction. The value's change goes to
+               // `value`.
+  kLaplacian,  // It goes to `value`.
+};
+
 struct Call {
+  Pass pass;
   Size batches, points, heads, neurons, dim, times;
   Input x, t, p, theta, gamma;
   double time;  // The time of every point, if there is a theta and no t.
@@ -45,8 +63,12 @@ struct Call {
   void *value, *state;
   Size* index;
 
-  const void* grad;  // Null in a forward pass.
+  const void* grad;  // The value's gradient.
   void *grad_x, *grad_t, *grad_p, *grad_theta, *grad_gamma, *grad_eps;
+
+  // The direction of kCurvature. A null part is zero.
+  Input along_x, along_t, along_p, along_theta, along_gamma;
+  const void* along_eps;
 
   ParallelFor parallel_for;
   int threads;

@@ -1,6 +1,6 @@
 // One build of the kernels. setup.py compiles this file for each instruction set and each HJ_BITS (32 or 64),
 // with the entry point's name in HJ_ENTRY. All else has internal linkage, so the builds cannot mix.
-#include "plan.h"
+#include "laplacian.h"
 
 namespace hj {
 namespace {
@@ -28,6 +28,12 @@ Layer batch_of(const Call& call, Size c, std::atomic<unsigned>& used) {
   layer.state = at_offset(call.state, 2 * results);
   layer.index = at_offset<Size>(call.index, results);
   layer.grad = at_offset(call.grad, results);
+  layer.pass = call.pass;
+  layer.stage = call.pass != kCurvature ? kProducts : call.grad ? kBothStages : kMeans;
+  layer.range = kExponentBias / 2;
+  layer.along = {input(call.along_x),     input(call.along_t),
+                 input(call.along_p),     input(call.along_theta),
+                 input(call.along_gamma), call.along_eps ? *at_offset(call.along_eps, c) : 0};
   layer.grad_x = at_offset(call.grad_x, points * call.dim);
   layer.grad_t = at_offset(call.grad_t, points * call.times);
   layer.grad_p = at_offset(call.grad_p, neurons * call.dim);
@@ -53,7 +59,7 @@ void forward_batch(Layer layer, Team team) {
                               load_first(layer.gamma + i, lanes)));
   }
   if (one_time) layer.gamma = folded, layer.theta = nullptr;
-  run_pass(layer, team);
+  layer.pass == kLaplacian ? laplacian(layer, team) : run_pass(layer, team);
 }
 
 // The sum of grad * ln(sum of terms), over the points that have any term.
@@ -72,13 +78,14 @@ double mean_log_sum(const Layer& layer) {
 void backward_batch(Layer layer, Team team, Real* grad_eps) {
   const bool valid = layer.eps == layer.eps;
   const Real start = valid ? 0 : layer.eps;
-
+  Buffer<> means(layer.pass == kCurvature && !layer.value ? layer.points * layer.heads : 0);
+  if (layer.pass == kCurvature && !layer.value) layer.value = means;
+  fill(team, layer.value, layer.points * layer.heads, start);
   fill(team, layer.grad_t, layer.points * layer.times, start);
-
   fill(team, layer.grad_theta, layer.all_neurons() * layer.times, start);
   fill(team, layer.grad_gamma, layer.all_neurons(), start);
-  double mean_exponent = start;
-  layer.mean_exponent = &mean_exponent;
+  double eps_sum = start;
+  layer.eps_sum = &eps_sum, layer.has_grad_eps = grad_eps;
   if (valid) {
     run_pass(layer, team);
   } else {
@@ -86,7 +93,7 @@ void backward_batch(Layer layer, Team team, Real* grad_eps) {
     fill(team, layer.grad_p, layer.all_neurons() * layer.dim, start);
   }
   // The derivative in eps is the entropy of the weights.
-  if (grad_eps) *grad_eps = mean_log_sum(layer) - kLn2 * mean_exponent;
+  if (grad_eps) *grad_eps = layer.pass == kCurvature ? -eps_sum : mean_log_sum(layer) - kLn2 * eps_sum;
 }
 
 }  // namespace
@@ -97,7 +104,8 @@ unsigned HJ_ENTRY(const Call& call) {
   const auto run = [&](Range batches, Team inner) {
     for (Size c = batches.first; c < batches.first + batches.count; ++c) {
       const Layer layer = batch_of(call, c, used);
-      call.grad ? backward_batch(layer, inner, at_offset(call.grad_eps, c)) : forward_batch(layer, inner);
+      const bool has_state = call.pass == kGradient || call.pass == kCurvature;
+      has_state ? backward_batch(layer, inner, at_offset(call.grad_eps, c)) : forward_batch(layer, inner);
     }
   };
   // Each thread takes whole batches if they divide evenly, or if one is too small to share among threads.

@@ -24,6 +24,17 @@ struct Softmax {
   Real shift, factor;
 };
 
+// With weights w and changes u of the scores, a weight changes by w (u - mean) / eps, where mean = sum w u is
+// the change of the value. So kCurvature must see all the neurons of a head before it can add to a gradient.
+// Other backward passes have only the second stage.
+enum Stage { kMeans = 1, kProducts = 2, kBothStages = 3 };
+
+// A part that is null is zero.
+struct Direction {
+  const Real *x, *t, *p, *theta, *gamma;
+  Real eps;
+};
+
 struct Layer {
   Size points, heads, neurons, dim, times;
   const Real *x, *t, *p, *theta, *gamma;
@@ -39,13 +50,24 @@ struct Layer {
   Size* index;
   const Real* grad;
 
-  // Backward passes add to these.
+  // Every pass but kValue is a backward pass: it rebuilds the weights from the state, and adds to these.
+  Pass pass;
+  Stage stage;
   Real *grad_x, *grad_t, *grad_p, *grad_theta, *grad_gamma;
-  double* mean_exponent;  // The sum of weight * (score - shift) * rate, for the gradient of eps.
+  bool has_grad_eps;
+  double* eps_sum;  // Of w (score - shift) rate in kGradient, and of (change of w) ln w in kCurvature.
+  Int range;        // Weights below 2^-range are zero, since subnormal numbers are slow.
+
+  Direction along;  // For kCurvature, which adds the means to `value`.
+
+  // kLaplacian adds w (p - centre) to grad_x, and w (p - centre)^2 to squares. All three are shaped like x.
+  const Real* centre;
+  Real* squares;
 
   const Call* call;
   std::atomic<unsigned>* used;
 
+  bool backward() const { return pass != kValue; }
   Size width() const { return dim + times; }
   Size all_neurons() const { return heads * neurons; }
   bool allows(Method method) const { return call->allowed & method; }
@@ -65,6 +87,8 @@ struct Layer {
     part.points = r.count;
     advance(part.x, r.first * dim), advance(part.grad_x, r.first * dim);
     advance(part.t, r.first * times), advance(part.grad_t, r.first * times);
+    advance(part.along.x, r.first * dim), advance(part.along.t, r.first * times);
+    advance(part.centre, r.first * dim), advance(part.squares, r.first * dim);
     part.skip_results(r.first * stride);
     return part;
   }
@@ -83,6 +107,42 @@ struct Layer {
     part.neurons = r.count;
     part.skip_neurons(r.first);
     return part;
+  }
+
+  // The scores change by the sum of the scores of two layers: with the direction's points and gamma (term 0),
+  // and with its p and theta (term 1). In each, x, p and gamma may be null.
+  Layer change_term(int term) const {
+    Layer part = *this;
+    if (term == 0) {
+      part.x = along.x, part.t = along.t, part.gamma = along.gamma;
+    } else {
+      part.p = along.p, part.theta = along.theta, part.gamma = nullptr;
+    }
+    if (!part.t || !part.theta) part.times = 0;
+    return part;
+  }
+
+  // A gradient is weights times a factor, so it changes with both. This layer has the factors' changes as its
+  // inputs, and only the gradients that they reach.
+  Layer changed_factors() const {
+    Layer part = *this;
+    part.x = along.x, part.t = along.t, part.p = along.p, part.theta = along.theta;
+    if (!along.p) part.grad_x = nullptr;
+    if (!along.theta) part.grad_t = nullptr;
+    if (!along.x) part.grad_p = nullptr;
+    if (!along.t) part.grad_theta = nullptr;
+    part.grad_gamma = nullptr;
+    return part;
+  }
+
+  // Calls run(layer) once for each stage, or just once if it holds all the weights of a head at a time.
+  template <class Run>
+  void in_stages(bool holds_all, const Run& run) const {
+    if (stage != kBothStages || holds_all) return run(*this);
+    Layer means = *this, products = *this;
+    means.stage = kMeans, products.stage = kProducts;
+    means.grad_x = means.grad_t = means.grad_p = means.grad_theta = means.grad_gamma = nullptr;
+    run(means), run(products);
   }
 
   // Log-sum-exp from the largest score and the sum of the terms.
@@ -105,19 +165,43 @@ struct Layer {
   }
 
   // All weights are zero if every neuron is ignored, or if the forward pass summed this point's scores in the
-  // other order, so that another method handles it.
+  // other order, so that another method handles it. In kGradient they include the value's gradient.
   HJ_INLINE Softmax softmax(Size at, Order wanted) const {
     const Real shift = state[2 * at];
     if (order(at) != wanted || shift == -kInfinity) return {kInfinity, 0};
-    return {shift, shift < kInfinity ? grad[at] / std::fabs(state[2 * at + 1]) : Limits::quiet_NaN()};
+    const Real gain = grad && pass == kGradient ? grad[at] : 1;
+    return {shift, shift < kInfinity ? gain / std::fabs(state[2 * at + 1]) : Limits::quiet_NaN()};
   }
 
-  // Also adds weight * exponent to `mean`. Weights that could be subnormal, and so slow, are zero.
-  HJ_INLINE Vec weights(Vec scores, Vec shift, Vec factor, Vec& mean) const {
-    const Vec floor = splat(-kExponentBias / 2), exponent = max((scores - shift) * rate, floor);
-    const Vec w = (exponent > floor ? exp2(exponent) : Vec{}) * factor;
-    mean = mul_add(w, exponent, mean);
+  // Also adds weight * exponent to `sum`.
+  HJ_INLINE Vec weights(const Exp2& exp2, Vec scores, Vec shift, Vec factor, Vec& sum) const {
+    const Vec exponent = exp2.clamp((scores - shift) * rate), w = exp2(exponent) * factor;
+    sum = mul_add(w, exponent, sum);
     return w;
+  }
+
+  // Takes the change of eps into that of the scores: raising eps is like lowering each score by ln w.
+  HJ_INLINE Vec with_eps(Vec change, Vec w) const {
+    return along.eps == 0 ? change : mul_add(splat(-along.eps), log(w), change);
+  }
+
+  // The value's gradient, unless every neuron is ignored.
+  HJ_INLINE Real gain(Size at) const { return state[2 * at] == -kInfinity ? 0 : grad[at]; }
+
+  // Multiplies `count` vectors of weights by the gain, and turns the changes of their scores into the changes
+  // of those products. Returns their terms of `eps_sum`.
+  HJ_INLINE Vec change_weights(Real* weights, Real* changes, Size count, Size step, Vec gain,
+                               Vec mean) const {
+    const Vec inverse = splat(rate * Real(kLn2));
+    const bool for_eps = has_grad_eps;
+    Vec sum{};
+    for (Size at = 0; at < count * step; at += step) {
+      const Vec w = load(weights + at), product = w * gain,
+                change = product * (load(changes + at) - mean) * inverse;
+      if (__builtin_expect(for_eps, false)) sum = mul_add(change, log(w), sum);
+      store(weights + at, product), store(changes + at, change);
+    }
+    return sum;
   }
 
  private:
@@ -129,6 +213,7 @@ struct Layer {
     advance(p, count * dim), advance(grad_p, count * dim);
     advance(theta, count * times), advance(grad_theta, count * times);
     advance(gamma, count), advance(grad_gamma, count);
+    advance(along.p, count * dim), advance(along.theta, count * times), advance(along.gamma, count);
   }
 };
 

@@ -68,8 +68,8 @@ void advise_huge_pages(const Call& call, Size item_size) {
   };
   const Size results = call.points * call.heads;
   advise(call.value, results * item_size);
-  advise(call.grad ? nullptr : call.state, 2 * results * item_size);
-  advise(call.grad ? nullptr : call.index, results * sizeof(Size));
+  advise(call.pass != kValue ? nullptr : call.state, 2 * results * item_size);
+  advise(call.pass != kValue ? nullptr : call.index, results * sizeof(Size));
   advise(call.grad_x, call.points * call.dim * item_size);
   advise(call.grad_p, call.heads * call.neurons * call.dim * item_size);
 #endif
@@ -111,7 +111,7 @@ class Arguments {
   }
 
   PyObject* const* next_;
-  PyObject* held_[7];  // The six inputs and the value's gradient.
+  PyObject* held_[13];  // The six inputs, the value's gradient and the direction.
   int held_count_ = 0;
 };
 
@@ -144,12 +144,12 @@ class WithoutGil final : public Signals {
 
 // _cpu.pyi names the arguments.
 PyObject* run(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  constexpr Py_ssize_t kForward = 14, kBackward = 21;
-  if (count != kForward && count != kBackward)
-    return PyErr_Format(PyExc_TypeError, "run takes %zd or %zd arguments, got %zd", kForward, kBackward,
-                        count);
+  constexpr Py_ssize_t kCounts[] = {15, 22, 29, 15};  // For each pass.
   Arguments in(values);
-  Call call{};
+  const Size pass = count ? in.size() : -1;
+  if (pass < kValue || pass > kLaplacian || count != kCounts[pass])
+    return PyErr_Format(PyExc_TypeError, "run has no pass %lld with %zd arguments", (long long)pass, count);
+  Call call{Pass(pass)};
   const Size set = in.size();
   call.allowed = in.size();
   const Size item_size = in.size(), shared = in.size();
@@ -158,21 +158,28 @@ PyObject* run(PyObject*, PyObject* const* values, Py_ssize_t count) {
   for (Size* size : {&call.batches, &call.points, &call.heads, &call.neurons, &call.dim, &call.times})
     *size = PyLong_AsLongLong(PyTuple_GetItem(sizes, position++));
   const Size neurons = call.heads * call.neurons;
-  call.x = {in.input(), shared & 1 ? 0 : call.points * call.dim};
-  call.t = {in.input(&call.time), shared & 2 ? 0 : call.points * call.times};
-  call.p = {in.input(), shared & 4 ? 0 : neurons * call.dim};
-  call.theta = {in.input(), shared & 8 ? 0 : neurons * call.times};
-  call.gamma = {in.input(), shared & 16 ? 0 : neurons};
+  const auto read = [&](std::initializer_list<Input*> inputs, Size shared, double* time) {
+    const Size strides[] = {call.points * call.dim, call.points * call.times, neurons * call.dim,
+                            neurons * call.times, neurons};
+    int k = 0;
+    for (Input* input : inputs) *input = {in.input(time), shared >> k & 1 ? 0 : strides[k]}, ++k;
+  };
+  read({&call.x, &call.t, &call.p, &call.theta, &call.gamma}, shared, &call.time);
   call.eps_array = in.input(&call.eps);
   call.smooth = call.eps_array || call.eps > 0;
   call.value = in.result();
   call.state = in.result();
   call.index = static_cast<Size*>(in.result());
-  if (count == kBackward) {
+  if (pass == kGradient || pass == kCurvature) {
     call.grad = in.input();
     for (void** grad :
          {&call.grad_x, &call.grad_t, &call.grad_p, &call.grad_theta, &call.grad_gamma, &call.grad_eps})
       *grad = in.result();
+  }
+  if (pass == kCurvature) {
+    read({&call.along_x, &call.along_t, &call.along_p, &call.along_theta, &call.along_gamma}, in.size(),
+         nullptr);
+    call.along_eps = in.input();
   }
   if (PyErr_Occurred()) return nullptr;
   if (set < 0 || set >= set_count)

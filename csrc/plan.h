@@ -11,7 +11,10 @@ namespace hj {
 namespace {
 
 inline double tiles_cycles(const Layer& layer) {
-  const double width = layer.width(), neuron = width + (layer.smooth ? 10 : 3),
+  const double width = layer.width(),
+               neuron = width + (layer.smooth                       ? 11
+                                 : layer.heads == 1 && !layer.index ? 1.6
+                                                                    : 3),
                head = layer.smooth ? 200 : 100;
   return ceil_div(layer.points, kPanel) *
          (layer.all_neurons() * neuron + layer.heads * head + 0.6 * width * kPanel);
@@ -58,30 +61,30 @@ inline void brute_forward(const Layer& layer, Team team) {
   const Method method = cheapest_method(layer, layer.call->allowed).method;
   const Order order = method == kRows ? kByVectors : kSequential;
   split_forward(layer, team, order, method == kTiles ? kPanel : 3, [&](const Layer& part) {
-    if (method != kTiles) return by_rows(part, order);
+    if (method != kTiles) return rows_forward(part, order);
     is_narrow(part) ? narrow_forward(part) : tiles_forward(part);
   });
 }
 
 inline void sequential_backward(const Layer& layer) {
   const bool columns = cheapest_method(layer, layer.call->allowed & ~kRows).method == kColumns;
-  columns ? by_rows(layer, kSequential) : tiles_backward(layer);
+  columns ? rows_backward(layer, kSequential) : tiles_backward(layer);
 }
 
 inline void brute_backward(const Layer& layer, Team team) {
   split_backward(layer, team,
-                 [](const Layer& part) { sequential_backward(part), by_rows(part, kByVectors); });
+                 [](const Layer& part) { sequential_backward(part), rows_backward(part, kByVectors); });
 }
 
 // try_pruning and try_screening take one head, forwards or backwards. If they expect to be slower than brute
 // force, they do nothing and return false.
 
 inline bool try_pruning(const Layer& layer, Team team) {
-  if (!Pruner::applies(layer, team) || (layer.grad && layer.any_in(kByVectors))) return false;
+  if (!Pruner::applies(layer, team) || (layer.backward() && layer.any_in(kByVectors))) return false;
   const Pruner pruner(layer);
   if (!pruner.is_faster(layer, team)) return false;
   const Size ranges = Pruner::ranges(layer, team);
-  if (layer.grad) {
+  if (layer.backward()) {
     backward_by_points(layer, team, [&](const Layer& part) { pruner.backward(part); });
   } else {
     team.run(ranges, [&](Size j) { pruner.forward(layer.some_points(share(layer.points, j, ranges))); });
@@ -94,10 +97,12 @@ inline bool try_pruning(const Layer& layer, Team team) {
 inline bool screen_applies(const Layer& layer, Team team) {
   return layer.allows(kScreen) && layer.dim >= 8 && layer.dim <= kStretch && layer.neurons >= 64 &&
          layer.neurons < 1 << 30 && layer.cut < kSafeSize && layer.points >= kPanel * team.size &&
-         with_dot(*layer.call, [&](auto dot) {
-           const ScreenCosts costs(layer, dot, brute_cycles(layer));
-           return costs.bounds + 2 * costs.pair < 0.8 * costs.brute;
-         });
+         with_dot(
+             *layer.call,
+             [&](auto dot) {
+               const ScreenCosts costs(layer, dot, brute_cycles(layer));
+               return costs.bounds + 2 * costs.pair < 0.8 * costs.brute;
+             });
 }
 
 // Where screening fails on a block, brute force takes over: for four times as many blocks at each failure.
@@ -127,7 +132,7 @@ void screen_backward(const Layer& layer, const ByteNeurons& neurons, double affo
 }
 
 inline bool try_screening(const Layer& layer, Team team) {
-  if (!screen_applies(layer, team) || (layer.grad && !layer.any_in(kByVectors))) return false;
+  if (!screen_applies(layer, team) || (layer.backward() && !layer.any_in(kByVectors))) return false;
   return with_dot(*layer.call, [&](auto dot) {
     using Dot = decltype(dot);
     const ScreenCosts costs(layer, dot, brute_cycles(layer));
@@ -136,7 +141,7 @@ inline bool try_screening(const Layer& layer, Team team) {
       return false;
     const ByteNeurons neurons(layer, team, Dot::kNeurons, Dot::kRun);
     if (!neurons.safe) return false;
-    if (layer.grad) {
+    if (layer.backward()) {
       backward_by_points(layer, team,
                          [&](const Layer& part) { screen_backward<Dot>(part, neurons, affordable); });
     } else {
@@ -156,21 +161,21 @@ inline bool try_screening(const Layer&, Team) { return false; }
 
 #endif
 
-// A forward pass, or a backward pass if the layer has a `grad`. The gradients of t, theta and gamma start at
-// zero.
+// Any pass. In a backward pass, all sums but the gradients of x and p must start at zero.
 inline void run_pass(const Layer& layer, Team team) {
-  if (layer.grad && !layer.smooth) return winners_backward(layer, team);
-  const auto brute = layer.grad ? brute_backward : brute_forward;
-  team = team.sized_for(brute_cycles(layer) * (layer.grad ? 3 : 1));
+  if (layer.backward() && !layer.smooth) return winners_backward(layer, team);
+  const auto brute = layer.backward() ? brute_backward : brute_forward;
+  team = team.sized_for(brute_cycles(layer) * (layer.backward() ? 3 : 1));
   if (is_wide(layer, team) &&
-      (layer.grad ? !layer.any_in(kSequential) : cheapest_method(layer, layer.call->allowed).method == kRows))
-    return layer.grad ? Wide(layer, team).backward() : Wide(layer, team).forward();
+      (layer.backward() ? !layer.any_in(kSequential)
+                        : cheapest_method(layer, layer.call->allowed).method == kRows))
+    return layer.backward() ? Wide(layer, team).backward() : Wide(layer, team).forward();
   fill(team, layer.grad_x, layer.points * layer.dim, 0);
   fill(team, layer.grad_p, layer.all_neurons() * layer.dim, 0);
 
   // Each thread takes whole heads if they divide evenly. Not in a backward pass, where all heads add to the
   // same gradients of x and t.
-  const bool by_heads = !layer.grad && (layer.heads >= 4 * team.size || layer.heads % team.size == 0);
+  const bool by_heads = !layer.backward() && (layer.heads >= 4 * team.size || layer.heads % team.size == 0);
   const Team inner = by_heads ? team.alone() : team;
   const Layer first = layer.some_heads({0, 1});
   if (layer.points < kPanel || (!Pruner::applies(first, inner) && !screen_applies(first, inner)))

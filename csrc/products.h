@@ -1,4 +1,4 @@
-// The register-blocked matrix products, and the transposition, that the methods are built from.
+// The register-blocked matrix products that the methods are built from.
 #pragma once
 
 #include "vector.h"
@@ -29,6 +29,13 @@ HJ_INLINE void each_group(Size count, Visit visit) {
   if (i < count) visit(i, std::integral_constant<int, 1>());
 }
 
+// The same from `first` to `end`, in blocks of Size and then one by one.
+template <int Block, class Visit>
+HJ_INLINE void each_block(Size first, Size end, Visit visit) {
+  for (; first + Block <= end; first += Block) visit(first, std::integral_constant<int, Block>());
+  for (; first < end; ++first) visit(first, std::integral_constant<int, 1>());
+}
+
 // tile[i] += a[i, k] * panel[k], for one k after another.
 template <int Rows>
 HJ_INLINE void multiply(Vec (&tile)[Rows][2], Matrix a, const Real* panel, Size stride, Size depth) {
@@ -39,6 +46,16 @@ HJ_INLINE void multiply(Vec (&tile)[Rows][2], Matrix a, const Real* panel, Size 
       tile[i][0] = mul_add(factor, left, tile[i][0]);
       tile[i][1] = mul_add(factor, right, tile[i][1]);
     }
+  }
+}
+
+// tile[i] = a[i, 0] * panel[0] - gamma[i]
+template <int Rows>
+HJ_INLINE void start_tile(Vec (&tile)[Rows][2], Matrix a, const Real* panel, const Real* gamma) {
+  const Vec left = load(panel), right = load(panel + kLanes);
+  HJ_UNROLL for (int i = 0; i < Rows; ++i) {
+    const Vec factor = splat(a.data[i * a.row]), bias = splat(gamma[i]);
+    tile[i][0] = mul_sub(factor, left, bias), tile[i][1] = mul_sub(factor, right, bias);
   }
 }
 
@@ -101,82 +118,102 @@ HJ_INLINE void each_vector(Size length, Step step) {
   if (k < length) step([k, length](const Real* row) { return load_first(row + k, length - k); });
 }
 
-// Lane l of out[j] is the dot product of a[j] and b[l], for l < count <= kLanes.
-template <int Rows>
-HJ_INLINE void dots(Vec* out, const Real* a, Size a_stride, const Real* b, Size b_stride, Size count,
-                    Size length) {
+// Lane l of out[j] is the dot product of a[j] and b[l], for l < count <= kLanes. Prefetch is for very long
+// rows, of which more are read at once than the hardware prefetcher follows.
+template <int Rows, bool Prefetch>
+HJ_INLINE void few_dots(Vec* out, const Real* a, Size a_stride, const Real* b, Size b_stride, Size count,
+                        Size length) {
   Vec quads[Rows][kLanes / kQuad] = {};
   for (int q = 0; q < kLanes / kQuad && q * kQuad < count; ++q) {
     const Real* rows[kQuad];
     HJ_UNROLL for (int i = 0; i < kQuad; ++i) rows[i] = b + least(q * kQuad + i, count - 1) * b_stride;
     Vec sums[Rows][kQuad] = {};
-    each_vector(
-        length, [&](auto fetch) __attribute__((always_inline)) {
-          Vec left[Rows];
-          HJ_UNROLL for (int j = 0; j < Rows; ++j) left[j] = fetch(a + j * a_stride);
-          HJ_UNROLL for (int i = 0; i < kQuad; ++i) {
-            const Vec row = Rows > 1 ? held(fetch(rows[i])) : fetch(rows[i]);
-            HJ_UNROLL for (int j = 0; j < Rows; ++j) sums[j][i] = mul_add(left[j], row, sums[j][i]);
-          }
-        });
+    Size ahead = 512 / sizeof(Real);
+    each_vector(length, [&](auto fetch) __attribute__((always_inline)) {
+      if (Prefetch) {
+        HJ_UNROLL for (int i = 0; i < kQuad; ++i) __builtin_prefetch(rows[i] + ahead);
+        HJ_UNROLL for (int j = 0; j < Rows; ++j) __builtin_prefetch(a + j * a_stride + ahead);
+        ahead += kLanes;
+      }
+      Vec left[Rows];
+      HJ_UNROLL for (int j = 0; j < Rows; ++j) left[j] = fetch(a + j * a_stride);
+      HJ_UNROLL for (int i = 0; i < kQuad; ++i) {
+        const Vec row = Rows > 1 ? held(fetch(rows[i])) : fetch(rows[i]);
+        HJ_UNROLL for (int j = 0; j < Rows; ++j) sums[j][i] = mul_add(left[j], row, sums[j][i]);
+      }
+    });
     HJ_UNROLL for (int j = 0; j < Rows; ++j) quads[j][q] = fold_all<kQuad>(sums[j]);
   }
   HJ_UNROLL for (int j = 0; j < Rows; ++j) out[j] = fold_all<kLanes / kQuad, kQuad>(quads[j]);
 }
 
 // The same for any number of rows of a.
-inline void dots(Vec* out, Size rows, const Real* a, Size a_stride, const Real* b, Size b_stride, Size count,
-                 Size length) {
+template <bool Prefetch = false>
+void dots(Vec* out, Size rows, const Real* a, Size a_stride, const Real* b, Size b_stride, Size count,
+          Size length) {
   Size j = 0;
-  for (; j + 3 <= rows; j += 3) dots<3>(out + j, a + j * a_stride, a_stride, b, b_stride, count, length);
-  if (rows - j == 2) dots<2>(out + j, a + j * a_stride, a_stride, b, b_stride, count, length);
-  if (rows - j == 1) dots<1>(out + j, a + j * a_stride, a_stride, b, b_stride, count, length);
+  for (; j + 3 <= rows; j += 3)
+    few_dots<3, Prefetch>(out + j, a + j * a_stride, a_stride, b, b_stride, count, length);
+  if (rows - j == 2) few_dots<2, Prefetch>(out + j, a + j * a_stride, a_stride, b, b_stride, count, length);
+  if (rows - j == 1) few_dots<1, Prefetch>(out + j, a + j * a_stride, a_stride, b, b_stride, count, length);
 }
 
-typedef Real Short __attribute__((vector_size(16)));
-constexpr int kShort = 16 / sizeof(Real);
-
-template <int Half>
-struct Zip {
-  static constexpr int lane(int l) { return l % 2 * kShort + Half * kShort / 2 + l / 2; }
+struct WeightedRow {
+  const Real* row;
+  Real weight;
 };
 
-// to[k, i] = sign * from[i, k]. The rows of `from` are contiguous; those of `to` are padded with zeros to
-// `padded`.
-inline void transpose(Real* to, Size stride, const Real* from, Size rows, Size columns, Size padded,
-                      Real sign = 1) {
-  const Size whole = rows / kShort * kShort;
-  Size k = 0;
-  for (Size i = 0; i < whole; i += kShort) {
-    const Real* block = from + i * columns;
-    for (k = 0; k + kShort <= columns; k += kShort) {
-      Short v[kShort], zipped[kShort];
-      HJ_UNROLL for (int j = 0; j < kShort; ++j) v[j] = load<Short>(block + j * columns + k);
-      HJ_UNROLL for (int round = 1; round < kShort; round *= 2) {
-        HJ_UNROLL for (int j = 0; j < kShort / 2; ++j) {
-          zipped[2 * j] = shuffle<Zip<0>>(v[j], v[j + kShort / 2]);
-          zipped[2 * j + 1] = shuffle<Zip<1>>(v[j], v[j + kShort / 2]);
-        }
-        HJ_UNROLL for (int j = 0; j < kShort; ++j) v[j] = zipped[j];
-      }
-      HJ_UNROLL for (int j = 0; j < kShort; ++j) store(to + (k + j) * stride + i, v[j] * sign);
-    }
+// Covers some columns by calls visit(first, vectors, fetch, add): as many as Most vectors at once, then
+// fewer. fetch(at) loads a vector, and add(at, v) adds to one. Both stop at the last column.
+template <int Most, class Visit>
+HJ_INLINE void each_block_of_columns(Size first, Size end, Visit visit) {
+  for (; first + Most * kLanes <= end; first += Most * kLanes)
+    visit(
+        first, std::integral_constant<int, Most>(), [](const Real* at) { return load(at); },
+        [](Real* at, Vec v) { store(at, load(at) + v); });
+  if constexpr (Most > 1) {
+    each_block_of_columns<Most / 2>(first, end, visit);
+  } else if (const Size rest = end - first) {
+    visit(
+        first, std::integral_constant<int, 1>(), [rest](const Real* at) { return load_first(at, rest); },
+        [rest](Real* at, Vec v) {
+          for (Size l = 0; l < rest; ++l) at[l] += v[l];
+        });
   }
-  if (columns == 1) {
-    for (Size i = 0; i < whole; i += kShort) store(to + i, load<Short>(from + i) * sign);
-    k = 1;
-  }
-  for (; k < columns; ++k) {
-    for (Size i = 0; i < whole; i += kShort) {
-      Short v;
-      HJ_UNROLL for (int j = 0; j < kShort; ++j) v[j] = from[(i + j) * columns + k];
-      store(to + k * stride + i, v * sign);
-    }
-  }
-  for (k = 0; whole < padded && k < columns; ++k) {
-    for (Size i = whole; i < padded; i += kShort) store(to + k * stride + i, Short{});
-    for (Size i = whole; i < rows; ++i) to[k * stride + i] = sign * from[i * columns + k];
-  }
+}
+
+// out += sum of weight * row. The rows are summed first: added to `out` one by one, they would drift.
+inline void add_rows(Real* out, const WeightedRow* rows, Size count, Size width) {
+  each_block_of_columns<8>(0, width,
+                           [&](Size k, auto size, auto fetch, auto add) __attribute__((always_inline)) {
+                             constexpr int kCount = size;
+                             Vec sums[kCount] = {};
+                             for (const WeightedRow* r = rows; r < rows + count; ++r)
+                               HJ_UNROLL for (int j = 0; j < kCount; ++j) sums[j] =
+                                   mul_add(splat(r->weight), fetch(r->row + k + j * kLanes), sums[j]);
+                             HJ_UNROLL for (int j = 0; j < kCount; ++j) add(out + k + j * kLanes, sums[j]);
+                           });
+}
+
+HJ_INLINE void add_moments(Vec& offset, Vec& square, Vec weight, Vec difference) {
+  const Vec weighted = weight * difference;
+  offset += weighted, square = mul_add(weighted, difference, square);
+}
+
+// offsets += sum of weight * (row - centre), and squares += sum of weight * (row - centre)^2, in each column.
+inline void add_row_moments(Real* offsets, Real* squares, const Real* centre, const WeightedRow* rows,
+                            Size count, Size width) {
+  each_block_of_columns<4>(
+      0, width, [&](Size k, auto size, auto fetch, auto add) __attribute__((always_inline)) {
+        constexpr int kCount = size;
+        Vec centres[kCount], first[kCount] = {}, second[kCount] = {};
+        HJ_UNROLL for (int j = 0; j < kCount; ++j) centres[j] = fetch(centre + k + j * kLanes);
+        for (const WeightedRow* r = rows; r < rows + count; ++r)
+          HJ_UNROLL for (int j = 0; j < kCount; ++j)
+              add_moments(first[j], second[j], splat(r->weight), fetch(r->row + k + j * kLanes) - centres[j]);
+        HJ_UNROLL for (int j = 0; j < kCount; ++j) add(offsets + k + j * kLanes, first[j]),
+            add(squares + k + j * kLanes, second[j]);
+      });
 }
 
 }  // namespace

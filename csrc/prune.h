@@ -126,7 +126,10 @@ struct PruneCosts {
       : score((layer.width() + (layer.smooth       ? 10.0
                                 : is_narrow(layer) ? 2.0
                                                    : 3.0)) /
-              kPanel * (layer.grad ? 2 : 1)),
+              kPanel *
+              (layer.pass == kCurvature ? 4
+               : layer.backward()       ? 2
+                                        : 1)),
         filter((4.0 * layer.width() + 6) / kLanes),
         halve((layer.width() + 1.0) * (HJ_BYTES > 16 ? 4.0 / kLanes : 2)) {}
 
@@ -169,7 +172,7 @@ class Pruner {
   // Estimates the cost from a few boxes of the size that the halving would reach.
   bool is_faster(const Layer& layer, Team team) const {
     constexpr Size kSample = 16, kBoxes = 4, kLeaf = 128;
-    if (!is_safe(layer.p, layer.neurons * layer.dim) || !biases_are_safe(layer)) return false;
+    if (!neurons_are_safe(layer)) return false;
     const double levels = std::log2(double(layer.points) / ranges(layer, team) / kLeaf);
     Box boxes[kBoxes];
     for (Size k = 0; k < width_; ++k) {
@@ -195,8 +198,8 @@ class Pruner {
   }
 
   void forward(const Layer& layer) const {
-    each_leaf(layer, [&](const Points& points, const Neurons& neurons) {
-      if (is_narrow(layer)) {
+    each_leaf(layer, [&](const Points& points, const Neurons& neurons, bool safe) {
+      if (safe && is_narrow(layer)) {
         for (Size b = 0; b < points.count; b += kNarrowBlock)
           reduce_narrow(layer, points.part(b, kNarrowBlock), neurons);
         return;
@@ -213,8 +216,9 @@ class Pruner {
 
   void backward(const Layer& layer) const {
     TilesBackward tiles(layer);
-    each_leaf(layer, [&](const Points& points, const Neurons& neurons) {
-      for (Size b = 0; b < points.count; b += tiles.kBlock) tiles.add(points.part(b, tiles.kBlock), neurons);
+    each_leaf(layer, [&](const Points& points, const Neurons& neurons, bool) {
+      for (Size b = 0; b < points.count; b += tiles.kBlock)
+        tiles.add(layer, points.part(b, tiles.kBlock), neurons);
     });
   }
 
@@ -231,10 +235,10 @@ class Pruner {
     all.number_in_order();
     layer.report(kPrune);
 
-    const auto finish = [&](const Table& points, const Table& neurons) {
+    const auto finish = [&](const Table& points, const Table& neurons, bool safe = true) {
       const Matrix p{neurons.data, 1, neurons.stride}, theta{neurons.row(layer.dim), 1, neurons.stride};
       leaf(Points{points.data, stride, points.count, 0, points.numbers()},
-           Neurons{p, theta, neurons.row(width_), neurons.count, neurons.numbers()});
+           Neurons{p, theta, neurons.row(width_), neurons.count, neurons.numbers()}, safe);
     };
 
     // The second part goes first: a partition overwrites entries past its end, which must be finished by
@@ -260,13 +264,13 @@ class Pruner {
 
     // Points that are infinite, NaN or huge are scored against all neurons.
     Size boxed = all.count;
-    if (!is_safe(layer.x, all.count * layer.dim) || !is_safe(layer.t, all.count * layer.times)) {
+    if (!points_are_safe(layer)) {
       boxed = partition_points(all, spare, choices, [&](Size b) {
         unsigned bits = kAllLanes;
         for (Size k = 0; k < width_; ++k) bits &= at_least(splat(kSafeSize), abs(load(all.row(k) + b)));
         return bits;
       });
-      finish(all.columns(boxed, all.count - boxed), all_);
+      finish(all.columns(boxed, all.count - boxed), all_, false);
     }
     if (boxed) descend(descend, all.columns(0, boxed), all_, 0);
   }

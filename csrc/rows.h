@@ -3,6 +3,7 @@
 
 #include "layer.h"
 #include "products.h"
+#include "transpose.h"
 
 namespace hj {
 namespace {
@@ -11,7 +12,13 @@ namespace {
 // is eight spans.
 constexpr Size kSpan = 2048 / sizeof(Real), kStretch = 8 * kSpan;
 constexpr Size kRowBlock = 48, kRowChunk = 128;  // Points and neurons scored at once.
+constexpr Size kRowScores = kRowBlock * (kRowChunk + kLanes);
 constexpr Size kColumnsMaxWidth = 64;
+
+// Few points leave room for the scores of more neurons.
+inline Size row_chunk(const Layer& layer) {
+  return layer.dim <= 32 && layer.points <= kRowBlock / 4 ? 4 * kRowChunk : kRowChunk;
+}
 
 // out[b, i] = <x[b], p[i]> over one stretch, or += if `add`. The rows of `out` hold whole vectors.
 inline void stretch_products(const Layer& layer, Range points, Range chunk, Size first, Real* out,
@@ -26,8 +33,9 @@ inline void stretch_products(const Layer& layer, Range points, Range chunk, Size
     for (Size k = first; k < end; k += kSpan) {
       for (Size i = 0; i < count; i += kLanes) {
         Vec* sum = sums[i / kLanes];
-        dots(k == first ? sum : more, points.count, x + k, dim, layer.p + (chunk.first + start + i) * dim + k,
-             dim, least(kLanes, count - i), least(kSpan, end - k));
+        (dim > kStretch ? dots<true> : dots<false>)(k == first ? sum : more, points.count, x + k, dim,
+                                                    layer.p + (chunk.first + start + i) * dim + k, dim,
+                                                    least(kLanes, count - i), least(kSpan, end - k));
         for (Size b = 0; k > first && b < points.count; ++b) sum[b] += more[b];
         for (Size b = 0; k + kSpan >= end && b < points.count; ++b) {
           Real* to = out + b * stride + start + i;
@@ -43,7 +51,7 @@ inline void add_biases(const Layer& layer, Range points, Range chunk, Real* scor
   const Size times = layer.times;
   for (Size i = 0; i < chunk.count; i += kLanes) {
     const Size first = chunk.first + i, lanes = least(kLanes, chunk.count - i);
-    const Vec gamma = load_first(layer.gamma + first, lanes);
+    const Vec gamma = layer.gamma ? load_first(layer.gamma + first, lanes) : Vec{};
     for (Size b = 0; b < points.count; ++b) {
       Vec bias = -gamma;
       for (Size k = 0; k < times; ++k) {
@@ -78,17 +86,22 @@ inline void score_columns(const Layer& layer, Range points, Range chunk, Real* s
         -(count == kSlice
               ? load(layer.gamma + first + j * kLanes)
               : load_first(layer.gamma + first + j * kLanes, least(most(count - j * kLanes, 0), kLanes)));
-    for (Size b = 0; b < points.count; ++b) {
-      Vec sums[4] = {bias[0], bias[1], bias[2], bias[3]};
+    each_block<2>(0, points.count, [&](Size b, auto size) __attribute__((always_inline)) {
+      constexpr int kCount = size;
+      Vec sums[kCount][4];
+      HJ_UNROLL for (int r = 0; r < kCount; ++r) HJ_UNROLL for (int j = 0; j < 4; ++j) sums[r][j] = bias[j];
       const auto add = [&](const Real* point, const Real* column, Size depth) __attribute__((always_inline)) {
-        for (Size k = 0; k < depth; ++k)
-          HJ_UNROLL for (int j = 0; j < 4; ++j) sums[j] =
-              mul_add(load(column + k * kSlice + j * kLanes), splat(point[k]), sums[j]);
+        for (Size k = 0; k < depth; ++k) HJ_UNROLL for (int j = 0; j < 4; ++j) {
+            const Vec v = held(load(column + k * kSlice + j * kLanes));
+            HJ_UNROLL for (int r = 0; r < kCount; ++r) sums[r][j] =
+                mul_add(v, splat(point[r * depth + k]), sums[r][j]);
+          }
       };
       add(layer.t + (points.first + b) * times, columns + dim * kSlice, times);
       add(layer.x + (points.first + b) * dim, columns, dim);
-      HJ_UNROLL for (int j = 0; j < 4; ++j) store(scores + b * stride + i + j * kLanes, sums[j]);
-    }
+      HJ_UNROLL for (int r = 0; r < kCount; ++r) HJ_UNROLL for (int j = 0; j < 4; ++j)
+          store(scores + (b + r) * stride + i + j * kLanes, sums[r][j]);
+    });
   }
 }
 
@@ -144,86 +157,19 @@ inline void reduce_row(const Layer& layer, Size b, Range chunk, const Real* scor
   });
 }
 
-// Turns the scores of point b into weights, and adds the gradient of its times.
-inline void compute_row_weights(const Layer& layer, Size b, Range chunk, Real* scores, Order order) {
-  Vec mean{};
-  each_head(chunk, layer.neurons, [&](Size head, Size, Size offset, Size count) {
-    const Softmax softmax = layer.softmax(b * layer.stride + head, order);
-    for (Size i = 0; i < count; i += kLanes) {
-      Real* at = scores + offset + i;
-      const Vec s = load(at);
-      const Vec w = layer.weights(keep_first(s, count - i, -kInfinity), splat(softmax.shift),
-                                  splat(softmax.factor), mean);
-      store(at, lane_numbers() < Int(least(count - i, kLanes)) ? w : s);
-    }
-  });
-  *layer.mean_exponent += sum_of(mean);
-
-  for (Size k = 0, times = layer.times; layer.grad_t && k < times; ++k) {
-    double sum = 0;
-    for (Size i = 0; i < chunk.count; ++i) sum += scores[i] * layer.theta[(chunk.first + i) * times + k];
-    layer.grad_t[b * times + k] -= sum;
-  }
-}
-
-// Adds the gradients of gamma and theta, from weights [points, chunk] in rows of whole vectors. The points
-// are summed first: added to a total one by one, they would drift.
-inline void add_bias_gradients(const Layer& layer, Range points, Range chunk, const Real* weights,
-                               Size stride) {
-  const auto subtract = [&](Real* out, Size out_stride, const Real* factors, Size factor_stride) {
-    for (Size i = 0; i < chunk.count; i += kLanes) {
-      const Size lanes = least(kLanes, chunk.count - i);
-      Vec sum{};
-      for (Size b = 0; b < points.count; ++b)
-        sum = mul_add(load(weights + b * stride + i), splat(factors[b * factor_stride]), sum);
-      Real* to = out + (chunk.first + i) * out_stride;
-      if (lanes == kLanes && out_stride == 1) {
-        store(to, load(to) - sum);
-      } else {
-        for (Size l = 0; l < lanes; ++l) to[l * out_stride] -= sum[l];
-      }
-    }
-  };
-  const Real one = 1;
-  if (layer.grad_gamma) subtract(layer.grad_gamma, 1, &one, 0);
-  for (Size k = 0, times = layer.times; layer.grad_theta && k < times; ++k)
-    subtract(layer.grad_theta + k, times, layer.t + points.first * times + k, times);
-}
-
-// Adds the gradients of x and p in some columns, from weights [points, chunk].
-inline void add_row_gradients(const Layer& layer, Range points, Range chunk, Range columns, Matrix weights) {
-  const Size dim = layer.dim, x = points.first * dim + columns.first, p = chunk.first * dim + columns.first;
-  if (layer.grad_x)
-    add_product(layer.grad_x + x, points.count, weights, layer.p + p, chunk.count, columns.count, dim);
-  if (layer.grad_p)
-    add_product(layer.grad_p + p, chunk.count, weights.transposed(), layer.x + x, points.count, columns.count,
-                dim);
-}
-
-// A forward pass, or the backward pass of the points whose scores were summed in this order.
-inline void by_rows(const Layer& layer, Order order) {
-  alignas(64) Real scores[kRowBlock * (kRowChunk + kLanes)];
+inline void rows_forward(const Layer& layer, Order order) {
+  alignas(64) Real scores[kRowScores];
   RunningRow running[kRowBlock];
-  const Size block = least(kRowBlock, layer.points), total = layer.all_neurons();
-  const Size step = layer.dim <= 32 && block <= kRowBlock / 4 ? 4 * kRowChunk : kRowChunk,
-             stride = step + kLanes;
-  for (Size first = 0; first < layer.points; first += block) {
-    const Range points{first, least(block, layer.points - first)};
-    if (layer.grad && !layer.some_points(points).any_in(order)) continue;
-    layer.report(order == kByVectors ? kRows : kColumns);
+  const Size total = layer.all_neurons(), step = row_chunk(layer), stride = step + kLanes;
+  layer.report(order == kByVectors ? kRows : kColumns);
+  for (Size first = 0; first < layer.points; first += kRowBlock) {
+    const Range points{first, least(kRowBlock, layer.points - first)};
     for (Size i = 0; i < total; i += step) {
       const Range chunk{i, least(step, total - i)};
       layer.stop_if_interrupted();
       (order == kByVectors ? score_rows : score_columns)(layer, points, chunk, scores, stride);
-      if (layer.grad) {
-        for (Size b = 0; b < points.count; ++b)
-          compute_row_weights(layer, first + b, chunk, scores + b * stride, order);
-        add_bias_gradients(layer, points, chunk, scores, stride);
-        add_row_gradients(layer, points, chunk, {0, layer.dim}, {scores, stride, 1});
-      } else {
-        for (Size b = 0; b < points.count; ++b)
-          reduce_row(layer, first + b, chunk, scores + b * stride, running[b], order);
-      }
+      for (Size b = 0; b < points.count; ++b)
+        reduce_row(layer, first + b, chunk, scores + b * stride, running[b], order);
     }
   }
 }

@@ -3,6 +3,7 @@
 
 #include "layer.h"
 #include "products.h"
+#include "transpose.h"
 
 namespace hj {
 namespace {
@@ -23,6 +24,14 @@ inline bool biases_are_safe(const Layer& layer) {
   each_vector(layer.neurons,
               [&](auto fetch) { fine &= at_least(fetch(layer.gamma), splat(-kSafeSize * kSafeSize)); });
   return fine == kAllLanes && is_safe(layer.theta, layer.neurons * layer.times);
+}
+
+inline bool neurons_are_safe(const Layer& layer) {
+  return is_safe(layer.p, layer.neurons * layer.dim) && biases_are_safe(layer);
+}
+
+inline bool points_are_safe(const Layer& layer) {
+  return is_safe(layer.x, layer.points * layer.dim) && is_safe(layer.t, layer.points * layer.times);
 }
 
 // One place in the j-th of `count` equal parts, staggered so that the places do not line up on a grid of

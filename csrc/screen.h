@@ -2,8 +2,8 @@
 #pragma once
 
 #include "bounds.h"
-#include "rows.h"
-#include "winners.h"
+#include "pairs.h"
+#include "rows_backward.h"
 
 #if HJ_SCREEN
 
@@ -14,6 +14,7 @@ namespace {
 struct ScreenCosts {
   double bounds;  // Rounding, and bounding all scores.
   double pair;    // Verifying one score.
+  double sift;    // Of log-sum-exp, going through all the bounds again if none can be set aside.
   double brute;
   double relative_error;  // An estimate of the bound's width, divided by |x| |p|.
 
@@ -23,6 +24,7 @@ struct ScreenCosts {
     const double vector = ceil_div(layer.dim, 4) * Dot::kCycles + (layer.smooth ? 5 : 3) + layer.times;
     bounds = layer.neurons * (vector / kLanes + 1.3 * rounding / layer.points) + rounding + 150;
     pair = (layer.smooth ? 14 : 10) + dim * (HJ_BYTES == 64 ? 0.15 : 0.2);
+    sift = layer.smooth ? layer.neurons * 16.0 / kLanes : 0;
     const auto spacing = [dim](Grid grid) {
       return std::fmax(3.0 / grid.largest, 1.2 * std::sqrt(std::fmin(dim / 2, 64)) / grid.longest);
     };
@@ -30,7 +32,10 @@ struct ScreenCosts {
   }
 
   // How many scores a point can verify before brute force would have been as quick.
-  double affordable() const { return (brute - bounds) / pair; }
+  // Each of them keeps up to a tile of bounds to be sifted.
+  double affordable() const {
+    return std::fmax((brute - bounds - sift) / pair, (brute - bounds) / (pair + (sift > 0) * 100));
+  }
 };
 
 // Scores a few points against a sample of the neurons, and counts those that the screen would let through.
@@ -70,7 +75,7 @@ inline double expected_survivors(const Layer& layer, Team team, double relative_
 template <class Dot>
 class Screen {
  public:
-  static constexpr Size kBlock = 128;                 // Points.
+  static constexpr Size kBlock = Pairs::kBlock;       // Points.
   static constexpr Size kGroups = 8208 / kByteGroup;  // Groups of neurons whose tiles are kept at once.
 
   Screen(const Layer& layer, const ByteNeurons& neurons, double affordable)
@@ -82,7 +87,6 @@ class Screen {
         affordable_(affordable),
         scratch_(4 * neurons.steps * kPanel),
         times_(panel_count_ * layer.times * kPanel),
-        scores_(capacity()),
         words_(panel_count_ * neurons.steps * kPanel),
         kept_groups_(panel_count_ * (span_ + 1)),
         pairs_(capacity()),
@@ -106,42 +110,36 @@ class Screen {
     for (Size first = 0; first < groups_; first += span_) {
       const Range span = sweep(block, first);
       verify_likeliest(block, span);
-      const Size count = collect(block, span);
-      if (count < 0) return false;
-      verify(block, span, count);
-      reduce(block, span, count, running);
+      if (!collect(block, span)) return false;
+      pairs_.score(block.some_neurons(span));
+      reduce(block, span, running);
     }
     for (Size b = 0; b < block.points; ++b) running[b].emit(block, b * block.stride, kByVectors);
     block.report(kScreen);
     return true;
   }
 
-  void backward(const Layer& block) {
-    if (!block.any_in(kByVectors)) return;
-    if (!fill(block)) return by_rows(block, kByVectors);
-    Softmax softmax[kBlock];
-    for (Size b = 0; b < block.points; ++b) {
-      softmax[b] = block.softmax(b * block.stride, kByVectors);
-      raise_floor(b, softmax[b].shift - block.cut);
-    }
-    for (Size first = 0; first < groups_; first += span_) {
-      const Range span = sweep(block, first);
-      const Size count = collect(block, span);
-      if (count < 0) {
-        by_rows(block.some_neurons(span), kByVectors);
-        continue;
+  void backward(const Layer& whole) {
+    if (!whole.any_in(kByVectors)) return;
+    whole.in_stages(groups_ == span_, [&](const Layer& block) {
+      if (!fill(block)) return rows_backward(block, kByVectors);
+      for (Size b = 0; b < block.points; ++b)
+        raise_floor(b, block.softmax(b * block.stride, kByVectors).shift - block.cut);
+      for (Size first = 0; first < groups_; first += span_) {
+        const Range span = sweep(block, first);
+        const Layer part = block.some_neurons(span);
+        if (collect(block, span)) {
+          pairs_.score(part);
+          pairs_.backward(part, kByVectors);
+          block.report(kScreen);
+        } else {
+          rows_backward(part, kByVectors);
+        }
       }
-      verify(block, span, count);
-      add_gradients(block, span, count, softmax);
-      block.report(kScreen);
-    }
+    });
   }
 
  private:
-  // A pair is a point of the block and a neuron of the span.
-  static Size point_of(Int pair) { return pair & (kBlock - 1); }
-  static Size neuron_of(Int pair, Range span) { return span.first + unsigned(pair) / kBlock; }
-
   Size capacity() const { return panel_count_ * kPanel * (span_ / 3 + 2) * kByteGroup; }
 
   // Once the bounds are computed, verifying this many pairs is still about as quick as brute force.
@@ -178,7 +176,7 @@ class Screen {
   // Scores each point's likeliest winner exactly. That raises the floor, so that fewer other neurons reach
   // it.
   void verify_likeliest(const Layer& block, Range span) {
-    Size count = 0;
+    pairs_.count = 0;
     for (Size b = 0; b < block.points; ++b) {
       const BytePanel& panel = panels_[b / kPanel];
       const Size half = b / kLanes % 2, lane = b % kLanes;
@@ -188,15 +186,15 @@ class Screen {
       Size i = 0;
       HJ_UNROLL for (Size j = kByteGroup - 1; j >= 0; --j) i =
           panel.tiles[tile].upper[j][half][lane] == top ? j : i;
-      pairs_[count++] = (panel.groups[tile] * kByteGroup + i - span.first) * kBlock + b;
+      pairs_.list[pairs_.count++] = Pairs::of(b, panel.groups[tile] * kByteGroup + i - span.first);
     }
-    verify(block, span, count);
-    for (Size j = 0; j < count; ++j) raise_floor(point_of(pairs_[j]), scores_[j] - block.cut);
+    pairs_.score(block.some_neurons(span));
+    for (Size j = 0; j < pairs_.count; ++j) raise_floor(pairs_.point(j), pairs_.scores[j] - block.cut);
   }
 
   // Lists the pairs that reach the floor: a few neurons at a time, so that their rows are reused from the
-  // cache. Returns their number, or -1 if they are too many.
-  Size collect(const Layer& block, Range span) {
+  // cache. False if they are too many.
+  bool collect(const Layer& block, Range span) {
     const Size step = block.smooth ? 24 : span.count;
     Vec floors[kBlock / kPanel][2];
     for (Size j = 0; j * kPanel < block.points; ++j) {
@@ -210,122 +208,49 @@ class Screen {
       for (Size j = 0; j * kPanel < block.points; ++j) {
         const BytePanel& panel = panels_[j];
         const Vec floor[2] = {floors[j][0], floors[j][1]};
-        Int* const pairs = pairs_;
+        Int* const pairs = pairs_.list;
         for (Size& k = next[j]; k < panel.kept; ++k) {
           const Size first = panel.groups[k] * kByteGroup - span.first;
           if (first >= end) break;
           const Tile& tile = panel.tiles[k];
           if (!(at_least(tile.top[0], floor[0]) | at_least(tile.top[1], floor[1]))) continue;
-          Ints pair = lane_numbers() + Int(first * kBlock + j * kPanel);
+          Ints pair = lane_numbers() + Pairs::of(j * kPanel, first);
           HJ_UNROLL for (int i = 0; i < kByteGroup; ++i, pair += Int(kBlock))
               HJ_UNROLL for (int half = 0; half < 2; ++half) {
             const unsigned bits = at_least(tile.upper[i][half], floor[half]);
             compress(pairs + count, (Vec)(pair + half * kLanes), bits);
             count += __builtin_popcount(bits);
           }
-          if (count > limit) return -1;
+          if (count > limit) return false;
         }
       }
     }
-    return count;
-  }
-
-  // The pairs' scores, to the last bit as score_rows gives them.
-  void verify(const Layer& block, Range span, Size count) {
-    const Size dim = block.dim, times = block.times;
-    Int* const pairs = pairs_;
-    for (Size j = count; count && j % kLanes; ++j) pairs[j] = pairs[count - 1];
-    for (Size j = 0; j < count; j += kLanes) {
-      Vec product{};
-      for (Size k = 0; k < dim; k += kSpan) {
-        Vec quads[kLanes / kQuad];
-        for (int q = 0; q < kLanes / kQuad; ++q) {
-          const Real *x[kQuad], *p[kQuad];
-          HJ_UNROLL for (int i = 0; i < kQuad; ++i) {
-            const Int pair = pairs[j + q * kQuad + i];
-            x[i] = block.x + point_of(pair) * dim + k, p[i] = block.p + neuron_of(pair, span) * dim + k;
-          }
-          Vec sums[kQuad] = {};
-          each_vector(
-              least(kSpan, dim - k), [&](auto fetch) __attribute__((always_inline)) {
-                HJ_UNROLL for (int i = 0; i < kQuad; ++i) sums[i] =
-                    mul_add(fetch(x[i]), fetch(p[i]), sums[i]);
-              });
-          quads[q] = fold_all<kQuad>(sums);
-        }
-        product += fold_all<kLanes / kQuad, kQuad>(quads);
-      }
-      Vec bias = -gather([&](int l) { return block.gamma[neuron_of(pairs[j + l], span)]; });
-      for (Size k = 0; k < times; ++k)
-        bias = mul_add(gather([&](int l) { return block.theta[neuron_of(pairs[j + l], span) * times + k]; }),
-                       -gather([&](int l) { return block.t[point_of(pairs[j + l]) * times + k]; }), bias);
-      store(scores_ + j, product + bias);
-    }
+    pairs_.count = count;
+    return true;
   }
 
   // A point's pairs come in the order of their neurons, so the lowest index wins a tie.
-  void reduce(const Layer& block, Range span, Size count, RunningRow* running) {
+  void reduce(const Layer& block, Range span, RunningRow* running) {
+    const Size count = pairs_.count;
+    Real* const scores = pairs_.scores;
     for (Size j = 0; j < count; ++j) {
-      RunningRow& point = running[point_of(pairs_[j])];
-      if (scores_[j] > point.top) point.raise(block, scores_[j]), point.index = neuron_of(pairs_[j], span);
+      RunningRow& point = running[pairs_.point(j)];
+      if (scores[j] > point.top) point.raise(block, scores[j]), point.index = span.first + pairs_.neuron(j);
     }
     if (!block.smooth) return;
     for (Size j = 0; j < count; j += kLanes) {
-      const Vec top = gather([&](int l) { return running[point_of(pairs_[j + l])].top; });
-      store(scores_ + j, exp2((load(scores_ + j) - top) * block.rate));
+      const Vec top = gather([&](int l) { return running[pairs_.point(j + l)].top; });
+      store(scores + j, exp2((load(scores + j) - top) * block.rate));
     }
-    for (Size j = 0; j < count; ++j) running[point_of(pairs_[j])].sum += scores_[j];
-  }
-
-  void add_gradients(const Layer& block, Range span, Size count, const Softmax* softmax) {
-    const Size dim = block.dim, times = block.times;
-    Buffer<Int> latest(span.count), previous(count);  // A linked list of each neuron's pairs.
-    for (Size j = 0; j < count; ++j) latest[neuron_of(pairs_[j], span) - span.first] = -1;
-    for (Size j = 0; j < count; j += kLanes) {
-      const Vec shift = gather([&](int l) { return softmax[point_of(pairs_[j + l])].shift; });
-      const Vec factor = gather([&](int l) { return softmax[point_of(pairs_[j + l])].factor; });
-      const Vec scores = keep_first(load(scores_ + j), count - j, -kInfinity);
-      Vec mean{};
-      const Vec weights = block.weights(scores, shift, factor, mean);
-      *block.mean_exponent += sum_of(mean);
-      store(scores_ + j, weights);
-      for (unsigned bits = at_least(scores, shift - block.cut) & first_lanes(count - j); bits;
-           bits &= bits - 1) {
-        const int l = __builtin_ctz(bits);
-        const Size b = point_of(pairs_[j + l]), i = neuron_of(pairs_[j + l], span);
-        const Real w = weights[l];
-        if (block.grad_x) add_scaled(block.grad_x + b * dim, w, block.p + i * dim, dim);
-        if (block.grad_t) add_scaled(block.grad_t + b * times, -w, block.theta + i * times, times);
-        previous[j + l] = std::exchange(latest[i - span.first], j + l);
-      }
-    }
-
-    // A neuron's terms are summed over the block first: added to its total one by one, they would drift.
-    Buffer<> sums(most(dim, times));
-    for (Size j = 0; j < count; ++j) {
-      const Size i = neuron_of(pairs_[j], span);
-      if (latest[i - span.first] != j) continue;
-      const auto add = [&](Real* out, const Real* rows, Size stride, Size width, Real sign) {
-        if (!out) return;
-        const bool several = previous[j] >= 0;
-        Real* const to = several ? sums : out + i * width;
-        if (several) zero(to, width);
-        for (Size k = j; k >= 0; k = previous[k])
-          add_scaled(to, sign * scores_[k], rows + point_of(pairs_[k]) * stride, width);
-        if (several) add_scaled<Real>(out + i * width, 1, to, width);
-      };
-      const Real one = 1;
-      add(block.grad_p, block.x, dim, dim, 1);
-      add(block.grad_theta, block.t, times, times, -1);
-      add(block.grad_gamma, &one, 0, 1, -1);
-    }
+    for (Size j = 0; j < count; ++j) running[pairs_.point(j)].sum += scores[j];
   }
 
   const ByteNeurons& neurons_;
   const Size groups_, span_, panel_count_, runs_;
   const double affordable_;
-  Buffer<> scratch_, times_, scores_;
-  Buffer<Int> words_, kept_groups_, pairs_;
+  Buffer<> scratch_, times_;
+  Buffer<Int> words_, kept_groups_;
+  Pairs pairs_;
   Buffer<Ints> starts_;
   Buffer<Tile> tiles_;
   BytePanel panels_[kBlock / kPanel];

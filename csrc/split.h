@@ -80,6 +80,7 @@ class SharedSum {
   }
 
   void finish(Team team) const {
+    if (!total_) return;
     team.sized_for(size_ * parts_ / 2).split(size_, kLanes, [&](Range range) {
       for (Size k = range.first, end = k + range.count; k < end; k += kLanes) {
         Vec sum{};
@@ -109,19 +110,24 @@ void backward_in_parts(const Layer& layer, Team team, Size parts, bool by_points
   const SharedSum space(by_points ? layer.grad_p : layer.grad_x, rows * layer.dim, parts);
   const SharedSum time(by_points ? layer.grad_theta : layer.grad_t, rows * layer.times, parts);
   const SharedSum bias(by_points ? layer.grad_gamma : nullptr, rows, parts);
-  Buffer<double> means(parts);
+  const SharedSum squares(by_points ? nullptr : layer.squares, rows * layer.dim, parts);
+  const bool share_means = !by_points && layer.heads == 1 && layer.stage == kMeans;
+  const SharedSum means(share_means ? layer.value : nullptr, (rows - 1) * layer.stride + 1, parts);
+  Buffer<double> eps_sums(parts);
   team.run(parts, [&](Size j) {
     Layer some = part(j);
-    double mean = 0;
-    some.mean_exponent = &mean;
+    double eps_sum = 0;
+    some.eps_sum = &eps_sum;
     (by_points ? some.grad_p : some.grad_x) = space.start(j);
     (by_points ? some.grad_theta : some.grad_t) = time.start(j);
     if (by_points) some.grad_gamma = bias.start(j);
+    if (!by_points) some.squares = squares.start(j);
+    if (share_means) some.value = means.start(j);
     method(some);
-    means[j] = mean;
+    eps_sums[j] = eps_sum;
   });
-  space.finish(team), time.finish(team), bias.finish(team);
-  for (Size j = 0; j < parts; ++j) *layer.mean_exponent += means[j];
+  space.finish(team), time.finish(team), bias.finish(team), squares.finish(team), means.finish(team);
+  for (Size j = 0; j < parts; ++j) *layer.eps_sum += eps_sums[j];
 }
 
 // Up to `wanted` parts. Each copies `rows` rows of gradient, and the copies must fit in 64 MB or in the size
@@ -152,10 +158,11 @@ void split_backward(const Layer& layer, Team team, const Backward& method) {
     return backward_in_parts(layer, team, parts, false, part, method);
   }
   for (Size h = 0; h < layer.heads; ++h) {
-    const Layer head = layer.some_heads({h, 1});
-    const Size count = least(parts, head.neurons);
-    const auto part = [&](Size j) { return head.some_neurons(share(head.neurons, j, count)); };
-    backward_in_parts(head, team, count, false, part, method);
+    const Size count = least(parts, layer.neurons);
+    layer.some_heads({h, 1}).in_stages(count == 1, [&](const Layer& head) {
+      const auto part = [&](Size j) { return head.some_neurons(share(head.neurons, j, count)); };
+      backward_in_parts(head, team, count, false, part, method);
+    });
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "layer.h"
 #include "products.h"
+#include "transpose.h"
 
 namespace hj {
 namespace {
@@ -51,29 +52,90 @@ inline Points pack_points(const Layer& layer, Range range, Real* rows, Size stri
   return {rows, stride, range.count, range.first, nullptr};
 }
 
+// Calls finish(first, tile) on each register tile of scores, summed over at most kTileDepth coordinates.
+template <class Finish>
+HJ_INLINE void score_tiles(const Layer& layer, const Points& panel, const Neurons& neurons, Range chunk,
+                           Finish finish) {
+  const Size times = layer.times, stride = panel.stride, depth = least(layer.dim, kTileDepth);
+  const Real *rows = panel.rows, *time_rows = rows + layer.dim * stride, *gamma = neurons.gamma + chunk.first;
+  const Matrix p = neurons.p.from_row(chunk.first), theta = neurons.theta.from_row(chunk.first);
+  each_group(chunk.count, [&](Size first, auto size) __attribute__((always_inline)) {
+    Vec tile[decltype(size)::value][2];
+    if (__builtin_expect(times, 0)) {
+      start_tile(tile, theta.from_row(first), time_rows, gamma + first);
+      multiply(tile, theta.from_row(first).from_column(1), time_rows + stride, stride, times - 1);
+      multiply(tile, p.from_row(first), rows, stride, depth);
+    } else {
+      start_tile(tile, p.from_row(first), rows, gamma + first);
+      multiply(tile, p.from_row(first).from_column(1), rows + stride, stride, depth - 1);
+    }
+    finish(first, tile);
+  });
+}
+
+template <int Rows>
+HJ_INLINE void store_tile(Real* to, Size stride, const Vec (&tile)[Rows][2]) {
+  HJ_UNROLL for (int i = 0; i < Rows; ++i, to += stride) store(to, tile[i][0]),
+      store(to + kLanes, tile[i][1]);
+}
+
 // out[i, l] is the score of neuron chunk.first + i at point l of the panel.
 inline void score_panel(const Layer& layer, const Points& panel, const Neurons& neurons, Range chunk,
                         Real* __restrict out, Size out_stride) {
-  const Size dim = layer.dim, times = layer.times, stride = panel.stride;
-  const Real *rows = panel.rows, *gamma = neurons.gamma + chunk.first;
-  const Matrix p = neurons.p.from_row(chunk.first);
-  each_group(
-      chunk.count, [&](Size first, auto size) __attribute__((always_inline)) {
-        constexpr int kRows = size;
-        Vec tile[kRows][2];
-        HJ_UNROLL for (int i = 0; i < kRows; ++i) tile[i][0] = tile[i][1] = -splat(gamma[first + i]);
-        if (times)
-          multiply(tile, neurons.theta.from_row(chunk.first + first), rows + dim * stride, stride, times);
-        if (dim < 1) __builtin_unreachable();
-        multiply(tile, p.from_row(first), rows, stride, least(dim, kTileDepth));
-        Real* to = out + first * out_stride;
-        HJ_UNROLL for (int i = 0; i < kRows; ++i, to += out_stride) store(to, tile[i][0]),
-            store(to + kLanes, tile[i][1]);
-      });
-  for (Size k = kTileDepth; k < dim; k += kTileDepth)
-    add_panel_product(out, out_stride, chunk.count, kPanel, p.from_column(k), rows + k * stride, stride,
-                      least(kTileDepth, dim - k));
+  score_tiles(layer, panel, neurons, chunk, [&](Size first, const auto& tile) __attribute__((always_inline)) {
+    store_tile(out + first * out_stride, out_stride, tile);
+  });
+  for (Size k = kTileDepth; k < layer.dim; k += kTileDepth)
+    add_panel_product(out, out_stride, chunk.count, kPanel, neurons.p.from_row(chunk.first).from_column(k),
+                      panel.rows + k * panel.stride, panel.stride, least(kTileDepth, layer.dim - k));
 }
+
+// Some columns of the neurons, and the rows of a panel that they multiply.
+struct Product {
+  Matrix neurons;
+  const Real* rows;
+  Size stride, depth;
+};
+
+// As score_panel, for any sum of products, less a gamma that may be null.
+inline void sum_products(const Real* gamma, const Product* products, int count, Size neurons,
+                         Real* __restrict out, Size out_stride) {
+  each_group(neurons, [&](Size first, auto size) __attribute__((always_inline)) {
+    constexpr int kRows = size;
+    Vec tile[kRows][2];
+    HJ_UNROLL for (int i = 0; i < kRows; ++i) tile[i][0] = tile[i][1] = splat(gamma ? -gamma[first + i] : 0);
+    for (const Product* a = products; a < products + count; ++a)
+      multiply(tile, a->neurons.from_row(first), a->rows, a->stride, least(a->depth, kTileDepth));
+    store_tile(out + first * out_stride, out_stride, tile);
+  });
+  for (const Product* a = products; a < products + count; ++a)
+    for (Size k = kTileDepth; k < a->depth; k += kTileDepth)
+      add_panel_product(out, out_stride, neurons, kPanel, a->neurons.from_column(k), a->rows + k * a->stride,
+                        a->stride, least(kTileDepth, a->depth - k));
+}
+
+// The largest of some scores, for one vector of points.
+struct Largest {
+  Vec score = splat(-kInfinity), nan{};
+  Ints index{};  // Of the first that equals it, if `take` was asked to locate it.
+
+  // Takes in the scores at(0) to at(Count - 1), whose indices start at `first`.
+  template <int Count, bool Locate = false, class At>
+  HJ_INLINE void take(At at, Size first = 0) {
+    Vec best = at(0), marks = mark_nan(nan, best, at(Count - 1));
+    Ints place{};
+    HJ_UNROLL for (int i = 1; i < Count; ++i) {
+      if (i % 2 == 0) marks = mark_nan(marks, at(i - 1), at(i));
+      if (Locate) {
+        const Ints here = (at(i) > best) & i;
+        place = place > here ? place : here;
+      }
+      best = max(at(i), best);
+    }
+    if (Locate) index = best > score ? place + Int(first) : index;
+    score = max(best, score), nan = marks;
+  }
+};
 
 // The reduction so far of one vector of points. Once `top` is NaN it stays so.
 struct Running {
@@ -82,24 +144,20 @@ struct Running {
 
   void reset() { *this = {splat(-kInfinity), Vec{}, Vec{}, Ints{}}; }
 
-  // Takes in `count` vectors of scores, a panel apart, of the neurons from `first` on.
-  HJ_INLINE void absorb(const Layer& layer, const Real* scores, Size count, Size first) {
+  // Takes in `count` vectors of scores, a panel apart, of the neurons from `first` on. The winner is searched
+  // for unless the largest has been `located`.
+  HJ_INLINE void absorb(const Layer& layer, const Real* scores, Size count, Size first,
+                        const Largest& largest, bool located) {
     const auto score = [scores](Size i) { return load(scores + i * kPanel); };
-    Vec best = splat(-kInfinity), nan{};
-    Size i = 0;
-    for (; i + 4 <= count; i += 4) {
-      const Vec a = score(i), b = score(i + 1), c = score(i + 2), d = score(i + 3);
-      best = max(max(max(a, b), max(c, d)), best);
-      nan = mark_nan(mark_nan(nan, a, b), c, d);
-    }
-    for (; i < count; ++i) best = max(score(i), best), nan = mark_nan(nan, score(i), score(i));
-
-    const Vec before = top;
-    top = nan == nan ? max(best, top) : nan;
+    const Vec before = top, best = largest.score;
+    top = largest.nan == largest.nan ? max(best, top) : largest.nan;
     if (layer.smooth) {
       const Vec shift = top, rate = splat(layer.rate);
-      Vec terms{};
-      _Pragma("GCC unroll 2") for (i = 0; i < count; ++i) terms += exp2((score(i) - shift) * rate);
+      Vec terms{}, other{};  // They take turns, so that an addition need not wait for the one before.
+      Exp2().each<kTileChunk>(
+          count, [&](Size i) { return (score(i) - shift) * rate; },
+          [&](Size, Vec series, Vec power) { terms = std::exchange(other, mul_add(series, power, terms)); });
+      terms += other;
       if (first == 0) {
         sum = terms;
       } else {
@@ -108,10 +166,12 @@ struct Running {
         sum = old + terms;
         lost = terms - (sum - old);
       }
+    } else if (located) {
+      index = top > before ? Int(first) + largest.index : index;
     } else if (layer.index && at_least(before, best) != kAllLanes) {
       // Of the neurons that equal the best, the first has the most neurons after it.
       Ints left = Ints{} + Int(count), found{};
-      _Pragma("GCC unroll 4") for (i = 0; i < count; ++i, left -= 1) {
+      _Pragma("GCC unroll 4") for (Size i = 0; i < count; ++i, left -= 1) {
         const Ints here = (score(i) == best) & left;
         found = found > here ? found : here;
       }
@@ -139,16 +199,48 @@ struct Running {
   }
 };
 
+// As score_panel for one head and at most kTileDepth coordinates. It finds the largest scores while they are
+// in registers.
+template <bool Store, bool Locate>
+__attribute__((noinline)) void score_and_compare(const Layer& layer, const Points& panel,
+                                                 const Neurons& neurons, Range chunk, Real* __restrict out,
+                                                 Largest* __restrict largest) {
+  score_tiles(layer, panel, neurons, chunk, [&](Size first, const auto& tile) __attribute__((always_inline)) {
+    if (Store) store_tile(out + first * kPanel, kPanel, tile);
+    HJ_UNROLL for (int half = 0; half < 2; ++half) largest[half].take<sizeof tile / sizeof *tile, Locate>(
+        [&](int i) { return tile[i][half]; }, first);
+  });
+}
+
 // Takes one panel through one chunk of neurons, and writes the results of each head that ends there.
 inline void reduce_panel(const Layer& layer, const Points& panel, const Neurons& neurons, Range chunk,
                          Running (&running)[2]) {
   alignas(64) Real scores[kTileChunk * kPanel];
   const Size per_head = layer.heads == 1 ? neurons.count : layer.neurons;
-  score_panel(layer, panel, neurons, chunk, scores, kPanel);
+  const bool compared = layer.heads == 1 && layer.dim <= kTileDepth;
+  const bool located = compared && layer.index;
+  Largest largest[2];
+  if (!compared) {
+    score_panel(layer, panel, neurons, chunk, scores, kPanel);
+  } else if (located) {
+    score_and_compare<false, true>(layer, panel, neurons, chunk, scores, largest);
+  } else if (layer.smooth) {
+    score_and_compare<true, false>(layer, panel, neurons, chunk, scores, largest);
+  } else {
+    score_and_compare<false, false>(layer, panel, neurons, chunk, scores, largest);
+  }
   each_head(chunk, per_head, [&](Size head, Size first, Size offset, Size count) {
     for (Size half = 0; half < 2 && half * kLanes < panel.count; ++half) {
+      const Real* const own = scores + offset * kPanel + half * kLanes;
+      if (!compared) {
+        Largest found;
+        each_block<4>(0, count, [&](Size i, auto size) __attribute__((always_inline)) {
+          found.take<decltype(size)::value>([&](int j) { return load(own + (i + j) * kPanel); });
+        });
+        largest[half].score = found.score, largest[half].nan = found.nan;
+      }
       if (first == 0) running[half].reset();
-      running[half].absorb(layer, scores + offset * kPanel + half * kLanes, count, first);
+      running[half].absorb(layer, own, count, first, largest[half], located);
       if (first + count == per_head)
         running[half].emit(layer, panel.part(half * kLanes, kLanes), neurons, head);
     }

@@ -131,6 +131,15 @@ HJ_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// a * b - c, which rounds as mul_add(a, b, -c) does.
+HJ_INLINE Vec mul_sub(Vec a, Vec b, Vec c) {
+#if HJ_BYTES > 16
+  return HJ_X86(fmsub)(a, b, c);
+#else
+  return mul_add(a, b, -c);
+#endif
+}
+
 // Both return b where either is NaN.
 #if defined(HJ_X86)
 HJ_INLINE Vec max(Vec a, Vec b) { return HJ_X86(max)(a, b); }

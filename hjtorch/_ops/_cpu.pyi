@@ -1,7 +1,8 @@
 def instruction_sets() -> tuple[str, ...]: ...
 def use_threads(parallel_for: int, get_num_threads: int, main_thread: int, /) -> None: ...
 
-# The arguments are the instruction set, the methods allowed, the item size, a bit for each input that all
-# batches share, and the `Sizes`; then the six inputs, the value, the state and the index. A backward pass
-# adds the value's gradient and the six others. It returns the methods used.
+# The arguments are the pass, the instruction set, the methods allowed, the item size, a bit for each input
+# that all batches share, and the `Sizes`; then the six inputs, the value, the state and the index. A gradient
+# adds the value's gradient and the six others. Curvature adds to those the direction's bits and its six
+# parts. It returns the methods used.
 def run(*arguments: object) -> int: ...

@@ -2,7 +2,7 @@
 
 Reduce     the value, on a backend
 Gradient   its first derivatives, on a backend; also the second derivatives of max-plus
-Chunked    all other derivatives, and the Laplacian, from formulas in plain torch
+Higher     all other derivatives, and the Laplacian: formulas in plain torch, two of which have C++ kernels
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hjtorch._ops import chunked, formulas
-from hjtorch._ops.backends import backend_of
+from hjtorch._ops.backends import backend_of, cpp
 from hjtorch._ops.inputs import Inputs, Sizes, accumulator
 from hjtorch._ops.operator import Operator, Results, register
 from hjtorch._ops.recording import OTHER, recorded_by
@@ -68,21 +68,11 @@ class Gradient(Operator):
 
     @staticmethod
     def kinds(needs: Sequence[bool]) -> tuple[Sequence[Any], Sequence[Any]]:
-        return (*Inputs._fields, "value", "value"), chunked.where(needs, Inputs._fields)
+        return (*Inputs._fields, "value", "state"), chunked.where(needs, Inputs._fields)
 
     @staticmethod
     def compute(sizes: Sizes, needs: Sequence[bool], inputs: Inputs, grad: Tensor, state: Tensor) -> Results:  # type: ignore[override]
         return backend_of(inputs.x).backward(inputs, sizes, grad, state, needs)
-
-    @staticmethod
-    def after_merge(sizes: Sizes, inputs: Inputs, more: Results, dims: Results, as_points: bool) -> Results:
-        # How a kernel rounds depends on the number of points. So log-sum-exp's state is valid only if the
-        # forward pass was merged in the same way as this one.
-        (grad, state), mapped, state_mapped = more, Inputs(*dims[:6]), dims[-1] is not None
-        same_neurons = all(dim is None for dim in (mapped.p, mapped.theta, mapped.gamma, mapped.eps))
-        if inputs.eps is not None and (state_mapped and same_neurons) != as_points:
-            _, state = value_and_state(inputs, sizes)
-        return grad, state
 
     @staticmethod
     def backward(ctx: Any, *direction: Any) -> tuple:
@@ -105,7 +95,7 @@ class Gradient(Operator):
         ]
 
 
-class Chunked(Operator):
+class Higher(Operator):
     """The program of `chunked.py` that the option names. Its derivatives are longer programs."""
 
     @staticmethod
@@ -115,26 +105,27 @@ class Chunked(Operator):
 
     @staticmethod
     def compute(sizes: Sizes, name: str, inputs: Inputs, *more: Any) -> Results:
-        return chunked.run(chunked.program(name), sizes, inputs, *more)
+        program = chunked.program(name)
+        if inputs.eps is None or "/" in name or backend_of(inputs.x) is not cpp:
+            return chunked.run(program, sizes, inputs, *more)
+        if name == "laplacian":
+            return cpp.laplacian(inputs, sizes)
+        (grad, state, *direction), needs = more, [kind is not None for kind in program.result_kinds]
+        return cpp.backward(inputs, sizes, grad if any(needs[:6]) else None, state, needs, direction)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple:
         inputs, more = Operator.saved(ctx)
         needs = _used(ctx, (*inputs, *more))
         if not any(needs):
-            return (None,) * len(ctx.needs_input_grad)
+            return (None,) * (1 + len(needs))
         name = f"{ctx.constants.option}/{chunked.step('reverse', needs)}"
-        return None, *Chunked.call(ctx.constants.sizes, name, inputs, *more, *grads)
+        return None, *Higher.call(ctx.constants.sizes, name, inputs, *more, *grads)
 
     @staticmethod
     def tangents(sizes: Sizes, name: str, inputs: Inputs, more: Sequence[Any], given: Results) -> Results:
         step = chunked.step("forward", [tangent is not None for tangent in given])
-        return Chunked.call(sizes, f"{name}/{step}", inputs, *more, *(a for a in given if a is not None))
-
-
-register(Reduce, "reduce", "bool")
-register(Gradient, "gradient", "bool[]")
-register(Chunked, "chunked", "str")
+        return Higher.call(sizes, f"{name}/{step}", inputs, *more, *(a for a in given if a is not None))
 
 
 def value_and_state(inputs: Inputs, sizes: Sizes) -> Results:
@@ -142,6 +133,12 @@ def value_and_state(inputs: Inputs, sizes: Sizes) -> Results:
     if recorded_by(inputs) != OTHER:
         return Reduce.compute(sizes, True, inputs)
     return Reduce.call(sizes, True, Inputs(*(a.detach() if isinstance(a, Tensor) else a for a in inputs)))
+
+
+Gradient.new_state = Higher.new_state = lambda inputs, sizes: value_and_state(inputs, sizes)[1]
+register(Reduce, "reduce", "bool")
+register(Gradient, "gradient", "bool[]")
+register(Higher, "higher", "str")
 
 
 def _change_along(
@@ -154,7 +151,7 @@ def _change_along(
     if not any(needs) or all(part is None for part in direction):
         return *_NONE, None
     if inputs.eps is not None:
-        return Chunked.call(sizes, chunked.step("curvature", needs), inputs, grad, *direction)
+        return Higher.call(sizes, chunked.step("curvature", needs), inputs, grad, state, *direction)
 
     # The winner's score is <p, x> - <theta, t> - gamma, so each gradient is linear in the other factor of its
     # product. Its change is the same gradient, with that factor replaced by its part of the direction.
@@ -174,7 +171,7 @@ def _change_along(
         program = chunked.program("winners_change")
         full = chunked.lay_out((*inputs, state, *direction), program.kinds, sizes)
         return *changes, program.formula(Inputs(*full[:6]), *full[6:])[0].reshape(sizes.shape)
-    return *changes, *Chunked.call(sizes, "winners_change", inputs, state, *direction)
+    return *changes, *Higher.call(sizes, "winners_change", inputs, state, *direction)
 
 
 def _used(ctx: Any, tensors: Sequence[Any]) -> tuple[bool, ...]:

@@ -42,17 +42,18 @@ def program(name: str) -> Program:
     """The program of this name. Programs have names so that a compiled graph can hold them.
 
     A name is a formula, then a step for each derivative taken of it. In "curvature 1010100/reverse
-    1000000000000", the first flags choose the formula's results, and the last the tensors to differentiate.
+    10000000000000", the first flags choose the formula's results, and the last the tensors to differentiate.
     """
     earlier, _, last = name.rpartition("/")
     word, _, digits = last.partition(" ")
-    flags, along = [digit == "1" for digit in digits], (*Inputs._fields, "value", *Inputs._fields)
+    flags, names = [digit == "1" for digit in digits], Inputs._fields
     if word == "laplacian":
-        return Program(formulas.laplacian, Inputs._fields, ["value"], max)
+        return Program(formulas.laplacian, names, ["value"], max)
     if word == "winners_change":
-        return Program(formulas.winners_change, along, ["value"], formulas.winners_width)
+        return Program(formulas.winners_change, (*names, "value", *names), ["value"], formulas.winners_width)
     if word == "curvature":
-        return Program(partial(formulas.curvature, flags), along, where(flags, (*Inputs._fields, "value")))
+        kinds: Sequence[Any] = *names, "value", "state", *names
+        return Program(partial(formulas.curvature, flags), kinds, where(flags, (*names, "value")))
     formula, kinds, result_kinds, width = program(earlier)
     if word == "reverse":
         return Program(partial(_reverse, formula, flags), (*kinds, *result_kinds), where(flags, kinds), width)

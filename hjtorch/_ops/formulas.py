@@ -18,7 +18,6 @@ from hjtorch._ops.inputs import Inputs
 
 # With no more neurons than this, a matrix product with all of them is cheaper than gathering the winners.
 FEW_NEURONS = 16
-LANES = 8  # Of a CPU's vector.
 
 
 def total(*terms: Tensor | None) -> Any:
@@ -27,8 +26,8 @@ def total(*terms: Tensor | None) -> Any:
     return reduce(torch.add, present) if present else None
 
 
-def scores(inputs: Inputs, points_last: bool = False) -> Tensor:
-    return _bilinear(inputs.gamma, [(inputs.x, inputs.p, 1), (inputs.t, inputs.theta, -1)], points_last)
+def scores(inputs: Inputs) -> Tensor:
+    return _bilinear(inputs.gamma, [(inputs.x, inputs.p, 1), (inputs.t, inputs.theta, -1)])
 
 
 def _changing_products(inputs: Inputs, direction: Inputs) -> list[tuple[Tensor, Tensor, int]]:
@@ -37,32 +36,19 @@ def _changing_products(inputs: Inputs, direction: Inputs) -> list[tuple[Tensor, 
     return [(direction.x, p, 1), (x, direction.p, 1), (direction.t, theta, -1), (t, direction.theta, -1)]
 
 
-def _score_changes(inputs: Inputs, direction: Inputs, points_last: bool = False) -> Tensor:
+def _score_changes(inputs: Inputs, direction: Inputs) -> Tensor:
     gamma = torch.zeros_like(inputs.gamma) if direction.gamma is None else direction.gamma
-    return _bilinear(gamma, _changing_products(inputs, direction), points_last)
+    return _bilinear(gamma, _changing_products(inputs, direction))
 
 
-def _bilinear(gamma: Tensor, terms: Sequence[tuple[Any, Any, int]], points_last: bool) -> Tensor:
-    """The sum of sign * <points, neurons> over the terms that have both, minus gamma. With none, B is 1.
-
-    `points_last` changes only the order in memory.
-    """
+def _bilinear(gamma: Tensor, terms: Sequence[tuple[Any, Any, int]]) -> Tensor:
+    """The sum of sign * <points, neurons> over the terms that have both, minus gamma. With none, B is 1."""
     batches, heads, count = gamma.shape
-    flat, scale = (
-        gamma.reshape((batches, heads * count, 1) if points_last else (batches, 1, heads * count)),
-        -1,
-    )
+    flat, scale = gamma.reshape(batches, 1, heads * count), -1
     for points, neurons, sign in terms:
         if points is not None and neurons is not None:
-            left, right = (neurons.flatten(1, 2), points) if points_last else (points, neurons.flatten(1, 2))
-            flat, scale = torch.baddbmm(flat, left, right.mT, beta=scale, alpha=sign), 1
-    flat = flat if scale == 1 else -flat
-    return (flat.mT if points_last else flat).view(batches, -1, heads, count)
-
-
-def _points_last(inputs: Inputs) -> bool:
-    """A CPU vectorises along the last axis in memory, and few neurons would not fill its vectors."""
-    return inputs.x.is_cpu and inputs.gamma.shape[-1] < LANES <= inputs.x.shape[1]
+            flat, scale = torch.baddbmm(flat, points, neurons.flatten(1, 2).mT, beta=scale, alpha=sign), 1
+    return (flat if scale == 1 else -flat).view(batches, -1, heads, count)
 
 
 def per_score(eps: float | Tensor) -> Any:
@@ -84,11 +70,10 @@ def exponents(s: Tensor, top: Tensor, eps: float | Tensor) -> Tensor:
 
 def weights(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
     """The softmax weights, their exponents, and where [C, B, H, 1] every neuron is ignored."""
-    points_last = _points_last(inputs)
-    s = scores(inputs, points_last)
+    s = scores(inputs)
     top = s.detach().amax(-1, keepdim=True)
     z = exponents(s, top, inputs.eps)
-    return z.movedim(1, 3).softmax(2).movedim(3, 1) if points_last else z.softmax(-1), z, top.isneginf()
+    return z.softmax(-1), z, top.isneginf()
 
 
 def entropy(w: Tensor, z: Tensor) -> Tensor:
@@ -109,13 +94,13 @@ def score_gradients(a: Tensor, factors: Inputs, needs: Inputs) -> Inputs:
     )
 
 
-def curvature(flags: Sequence[bool], inputs: Inputs, grad: Any, *parts: Any) -> list[Any]:
+def curvature(flags: Sequence[bool], inputs: Inputs, grad: Any, _state: Any, *parts: Any) -> list[Any]:
     """How log-sum-exp's six gradients, and then its value, change along a direction of six parts."""
     needs, needs_value, direction = Inputs(*flags[:6]), flags[-1], Inputs(*parts)
     w, z, ignored = weights(inputs)
     if direction.eps is None and not needs.eps:
         del z  # Freeing each matrix early lets the chunks be larger.
-    ds = _score_changes(inputs, direction, _points_last(inputs))
+    ds = _score_changes(inputs, direction)
     mean = (w * ds).sum(-1, keepdim=True)
 
     changes, of_value = Inputs(*[None] * 6), None

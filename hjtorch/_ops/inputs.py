@@ -40,9 +40,9 @@ class Sizes(NamedTuple):
     shape: tuple[int, ...]  # of the value
 
     def layout(self, kind: str) -> tuple[int, ...]:
-        """A shape with every axis present, for a tensor like the input of this name or like the "value"."""
+        """A shape with every axis present, for a tensor like the input of this name, "value" or "state"."""
         if kind in PER_POINT:
-            last = self.dim if kind == "x" else self.times if kind == "t" else self.heads
+            last = {"x": self.dim, "t": self.times, "value": self.heads, "state": 2 * self.heads}[kind]
             return self.batches, self.points, last
         if kind == "eps":
             return (self.batches,)
@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
 
 
 # The kinds of tensor that have an entry for each point. A result of any other kind is a sum over the points.
-PER_POINT = ("x", "t", "value")
+PER_POINT = ("x", "t", "value", "state")
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

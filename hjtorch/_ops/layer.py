@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
 from hjtorch._ops import formulas
-from hjtorch._ops.autograd import Chunked, Gradient, Reduce, value_and_state
+from hjtorch._ops.autograd import Gradient, Higher, Reduce, value_and_state
 from hjtorch._ops.backends import backend_of
 from hjtorch._ops.chunked import lay_out
 from hjtorch._ops.inputs import Inputs, Sizes, accumulator, check, fold_time, sizes_of
@@ -45,7 +45,7 @@ def _through_operators(quantity: str, inputs: Inputs, sizes: Sizes) -> Any:
         value, index = Reduce.call(sizes, False, inputs)
         return value if quantity == "value" else (value, index)
     if quantity == "laplacian":
-        return Chunked.call(sizes, "laplacian", inputs)[0]
+        return Higher.call(sizes, "laplacian", inputs)[0]
     return _derivative(inputs, sizes, in_space=quantity == "momentum")
 
 

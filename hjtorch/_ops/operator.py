@@ -1,6 +1,6 @@
 """What the autograd Functions share: calling one, saving its arguments, vmap, and registering it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
@@ -34,6 +34,7 @@ class Operator(torch.autograd.Function):
 
     returns_state: ClassVar[bool] = False  # Whether the second result is a constant, to be saved.
     general: ClassVar[type["Operator"]]
+    new_state: ClassVar[Callable[[Inputs, Sizes], Tensor]]  # Needed if `kinds` has a "state".
 
     @staticmethod
     def kinds(option: Any) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -116,30 +117,30 @@ class Operator(torch.autograd.Function):
         The calls become more points if they all have the same neurons, and more batches otherwise.
         """
         kinds, result_kinds = cls.kinds(constants.option)
-        varying = [*result_kinds, *(kind for kind, dim in zip(kinds, dims, strict=True) if dim is not None)]
-        as_points, sizes = all(kind is None or kind in PER_POINT for kind in varying), constants.sizes
+        varying = {*result_kinds, *[kind for kind, dim in zip(kinds, dims, strict=True) if dim is not None]}
+        as_points, sizes = varying <= {None, *PER_POINT}, constants.sizes
         axis, flatten = int(as_points and sizes.batched), sizes.batched and not as_points
         merged = []
         for kind, dim, a in zip(kinds, dims, tensors, strict=True):
-            if isinstance(a, Tensor) and (kind in PER_POINT or not as_points):
+            if a is not None and type(a) is not float and (kind in PER_POINT or not as_points):
                 a, dim = (a.expand(count, *a.shape), 0) if dim is None else (a, dim)
                 a = a if dim == axis else a.movedim(dim, axis)
                 a = a.flatten(0, 1) if flatten else a
             merged.append(a)
-        inputs = Inputs(*merged[:6])
+        inputs = Inputs._make(merged[:6])
         new_sizes = sizes_of(inputs, sizes.batched or not as_points)
-        more = cls.after_merge(new_sizes, inputs, merged[6:], dims, as_points)
-        results = cls.call(new_sizes, constants.option, inputs, *more)
+        # How a kernel rounds depends on the number of points. So log-sum-exp's state is valid only if the
+        # forward pass was merged in the same way as this one.
+        if inputs.eps is not None and "state" in kinds:
+            k, same_neurons = kinds.index("state"), all(dim is None for dim in Inputs(*dims[:6])[2:])
+            if (dims[k] is not None and same_neurons) != as_points:
+                merged[k] = cls.new_state(inputs, new_sizes)
+        results = cls.call(new_sizes, constants.option, inputs, *merged[6:])
         if flatten:
             results = [a if a is None else a.unflatten(0, (count, sizes.batches)) for a in results]
         elif axis:
             results = [a if a is None else a.movedim(axis, 0).contiguous() for a in results]
         return tuple(results)
-
-    @staticmethod
-    def after_merge(sizes: Sizes, inputs: Inputs, more: Results, dims: Results, as_points: bool) -> Results:
-        """The tensors after the inputs, for a call that vmap has merged."""
-        return more
 
     @classmethod
     def _legacy_vmap(cls, constants: Constants, tensors: Sequence[Any]) -> Results:

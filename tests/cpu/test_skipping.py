@@ -213,7 +213,7 @@ def test_backward_skips_too_and_survives_a_block_that_fell_back(method):
         value = log_sum_exp(**inputs, eps=1e-12 if method == "screen" else 1e-3)
     with cpp.using() as backward:
         value.sum().backward()
-    assert forward.methods_used == backward.methods_used >= {method}
+    assert forward.methods_used == backward.methods_used - {"pairs"} >= {method}
     assert inputs["gamma"].grad.sum() == pytest.approx(-POINTS[method], rel=1e-5)
 
 

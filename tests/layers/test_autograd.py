@@ -155,15 +155,6 @@ def test_compositions_of_max_plus_with_many_neurons(device, name, heads, monkeyp
     assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
 
 
-@pytest.mark.parametrize("name", ["hessian", "vjp(jvp(vjp))", "jvp(jvp(jvp))"])
-@pytest.mark.parametrize("heads", [None, 2])
-def test_compositions_of_log_sum_exp_with_the_points_last(name, heads):
-    arguments = problem(formulas.LANES + 1, 3, 2, heads=heads, time="each", dtype=torch.float64)
-    arguments["eps"] = torch.tensor(0.3, dtype=torch.float64)
-    (ours, w), (theirs, _) = on_one_vector(fused, arguments), on_one_vector(plain, arguments)
-    assert_close(COMPOSITIONS[name](ours)(w), COMPOSITIONS[name](theirs)(w))
-
-
 @pytest.mark.parametrize("first", ["x", "t", "p", "theta", "gamma", "eps"])
 def test_each_block_of_the_hessian_alone(device, eps, first):
     arguments = small(eps, device)

@@ -28,6 +28,8 @@ class Backend(Protocol):
     the lowest index wins. A neuron whose score is -inf is ignored; if all are, the value is -inf, the index
     is 0 and, for log-sum-exp, the point adds nothing to any gradient. A NaN score makes its point's value
     NaN, with an index in range. An entry of a tensor `eps` that is not positive gives NaN.
+
+    The C++ backend alone also computes two of the formulas of `autograd.Higher`.
     """
 
     NAME: str

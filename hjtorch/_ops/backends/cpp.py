@@ -9,13 +9,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from hjtorch._ops.inputs import Inputs, Sizes
+from hjtorch._ops.inputs import Inputs, Sizes, accumulator
 from hjtorch._torch_private import EXTENSION_FILE
 
 NAME = "cpp"
-METHODS = ("tiles", "rows", "wide", "prune", "screen", "columns")  # The bits of `Method` in call.h.
+METHODS = ("tiles", "rows", "wide", "prune", "screen", "columns", "pairs")  # The bits of `Method` in call.h.
+_VALUE, _GRADIENT, _CURVATURE, _LAPLACIAN = range(4)  # `Pass` in call.h.
 
 
 @dataclass(slots=True)
@@ -65,44 +65,57 @@ def using(name: str | None = None, methods: Sequence[str] = METHODS) -> Iterator
         _settings = before
 
 
-def forward(inputs: Inputs, sizes: Sizes, keep_state: bool, exact: bool) -> Sequence[Any]:
+def forward(inputs: Inputs, sizes: Sizes, keep_state: bool, exact: bool, what: int = _VALUE) -> Sequence[Any]:
     item_size, shared, settings = inputs.x.itemsize, 0, _settings
     if narrow := item_size < 4:
         item_size, dtype = 4, inputs.x.dtype
     if narrow or sizes.batched:
-        inputs, shared = _prepare(inputs, sizes)
+        inputs, shared = _prepare(inputs, sizes, accumulator(inputs.x.dtype))
     x, t, p, theta, gamma, eps = inputs
     value = x.new_empty(size=sizes.shape)  # torch reads a shape faster by keyword.
     index = x.new_empty(size=sizes.shape, dtype=torch.int64) if keep_state and eps is None else None
     state = x.new_empty(size=(*sizes.shape, 2)) if keep_state and eps is not None else None
     settings.used |= _cpu.run(
-        settings.instruction_set, settings.allowed, item_size, shared, sizes,
+        what, settings.instruction_set, settings.allowed, item_size, shared, sizes,
         x, t, p, theta, gamma, eps, value, state, index,
     )  # fmt: skip
     return value.to(dtype) if narrow else value, state if index is None else index
 
 
-def backward(inputs: Inputs, sizes: Sizes, grad: Tensor, state: Any, needs: Sequence[bool]) -> Sequence[Any]:
+def backward(
+    inputs: Inputs, sizes: Sizes, grad: Any, state: Any, needs: Sequence[bool], direction: Any = None
+) -> Sequence[Any]:
+    """With a `direction`, this is `formulas.curvature`, and `needs` has a seventh flag for the value."""
     narrow, state, settings = inputs.x.itemsize < 4, state.contiguous(), _settings
-    operands, shared = _prepare(inputs, sizes) if narrow or sizes.batched else (inputs, 0)
+    dtype = torch.float32 if narrow else inputs.x.dtype
+    operands, shared = _prepare(inputs, sizes, dtype) if narrow or sizes.batched else (inputs, 0)
     x, (state, index) = operands.x, (None, state) if inputs.eps is None else (state, None)
-    gradients = [x.new_empty(size=a.shape) if need else None for a, need in zip(inputs, needs, strict=True)]
+    results = [x.new_empty(size=a.shape) if need else None for a, need in zip(inputs, needs, strict=False)]
+    what, change, rest = _GRADIENT, None, results
+    if direction:
+        what, change = _CURVATURE, x.new_empty(size=sizes.shape) if needs[6] else None
+        direction, shared_parts = _prepare(direction, sizes, dtype)
+        rest, results = [*results, shared_parts, *direction], [*results, change]
+    grad = grad if grad is None or grad.dtype is dtype else grad.to(dtype)
     settings.used |= _cpu.run(
-        settings.instruction_set, settings.allowed, x.itemsize, shared, sizes,
-        *operands, None, state, index, grad if grad.dtype is x.dtype else grad.to(x.dtype), *gradients,
+        what, settings.instruction_set, settings.allowed, x.itemsize, shared, sizes,
+        *operands, change, state, index, grad, *rest,
     )  # fmt: skip
     if narrow:
-        return [g if g is None else g.to(a.dtype) for g, a in zip(gradients, inputs, strict=True)]
-    return gradients
+        return [g if g is None else g.to(a.dtype) for g, a in zip(results, (*inputs, inputs.x), strict=False)]
+    return results
 
 
-def _prepare(inputs: Inputs, sizes: Sizes) -> tuple[Inputs, int]:
-    """The inputs in float32 or better, and a bit for each that is cut to one batch as all share it."""
-    prepared, shared = [], 0
+def laplacian(inputs: Inputs, sizes: Sizes) -> Sequence[Any]:
+    return forward(inputs, sizes, False, True, _LAPLACIAN)[:1]
+
+
+def _prepare(inputs: Sequence[Any], sizes: Sizes, dtype: torch.dtype) -> tuple[Inputs, int]:
+    """The six tensors in `dtype`, and a bit for each that is cut to one batch as all share it."""
+    prepared, shared = list(inputs), 0
     for k, a in enumerate(inputs):
-        if isinstance(a, Tensor):
-            if sizes.batched and a is not inputs.eps and a.stride(0) == 0:
+        if a is not None and type(a) is not float:
+            if sizes.batched and k < 5 and a.stride(0) == 0:
                 a, shared = a[0], shared | 1 << k
-            a = a if a.itemsize >= 4 else a.float()
-        prepared.append(a)
-    return Inputs(*prepared), shared
+            prepared[k] = a if a.dtype is dtype else a.to(dtype)
+    return Inputs._make(prepared), shared
