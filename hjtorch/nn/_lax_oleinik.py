@@ -1,12 +1,13 @@
 """The two Lax-Oleinik nets of Darbon and Meng (2021), and the Cole-Hopf form of the first."""
 
+import math
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from hjtorch._distances import lowest_site, soft_minimum
+from hjtorch._distances import FEW_DIFFERENCES, lowest_site, soft_minimum
 from hjtorch._inputs.convexity import require_convexity
 from hjtorch._inputs.functions import Function, call, hold, identify
 from hjtorch._inputs.gradients import value_and_gradient
@@ -14,11 +15,8 @@ from hjtorch._inputs.points import flatten_points, forward_points, in_float64
 from hjtorch._inputs.regions import Space
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import readable
-from hjtorch.functional import max_plus
+from hjtorch.functional import lax_oleinik, max_plus
 from hjtorch.nn._minimum import add_product, check_branches, lowest_value, values_only, winners
-
-# With at most this many numbers in all branches at all points, computing them all beats the fused search.
-_SMALL = 2**15
 
 
 def _check_convexity(function: Function, convexity: str, name: str, rows: Tensor) -> None:
@@ -98,7 +96,13 @@ class LaxOleinikHJ(ModuleWithSettings):
         u = self.u
         if not self.eps and values_only(x, t, u) and not self._fused(x):
             return lowest_value(partial(self._branches, u, self.a), x, float(t), u.numel())
-        return self._evaluate("value", x, t)
+        if self.lagrangian is not None:
+            return self._evaluate("value", x, t)
+        value = lax_oleinik(x, u, self.a, t=t, eps=self.eps)
+        if not self.eps:
+            return value
+        log_t = math.log(t) if isinstance(t, float | int) else torch.as_tensor(t).log().to(value)
+        return value + self.eps * self.dim / 2 * log_t
 
     def momentum(self, x: Tensor, t: float | Tensor) -> Tensor:
         """The gradient in x, [..., dim]."""
@@ -154,7 +158,7 @@ class LaxOleinikHJ(ModuleWithSettings):
     def _fused(self, x: Tensor) -> bool:
         """Whether the kernels find the winners. A traced graph must not depend on the number of points."""
         return self.lagrangian is None and (
-            torch.compiler.is_compiling() or x.numel() * self.neurons > _SMALL
+            torch.compiler.is_compiling() or x.numel() * self.neurons > FEW_DIFFERENCES
         )
 
     def _branches(self, u: Tensor, a: Tensor, x: Tensor, t: float | Tensor) -> Tensor:
@@ -162,7 +166,7 @@ class LaxOleinikHJ(ModuleWithSettings):
         return add_product(a, t, self._cost(velocity.flatten(0, 1)).view(velocity.shape[:2]))
 
     def _lowest(self, quantity: str, x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> Tensor:
-        if self._fused(x):
+        if self.lagrangian is None:
             index = lowest_site(x, t, u, a)
         else:
             index = winners(partial(self._branches, u, a), x, t, u.numel())
