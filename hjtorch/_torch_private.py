@@ -65,3 +65,35 @@ def forward_mode_active() -> bool:
 def exporting() -> bool:
     """Whether torch.export is tracing. In torch 2.11 the public function is true under torch.compile too."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+# For the node of each matrix product: the slots of its two factors, and the attributes that hold them.
+_MATRIX_PRODUCTS = {
+    "MmBackward0": {0: "_saved_self", 1: "_saved_mat2"},
+    "BmmBackward0": {0: "_saved_self", 1: "_saved_mat2"},
+    "MvBackward0": {0: "_saved_self", 1: "_saved_vec"},
+    "AddmmBackward0": {1: "_saved_mat1", 2: "_saved_mat2"},
+}
+
+
+def factor_slots(node: torch.autograd.graph.Node) -> list[int]:
+    """The slots of the left and the right factor, if this autograd node is a matrix product."""
+    return [slot for slot, name in _MATRIX_PRODUCTS.get(node.name(), {}).items() if hasattr(type(node), name)]
+
+
+def saved_factor(node: torch.autograd.graph.Node, slot: int) -> torch.Tensor:
+    """The value of a factor of a matrix product. Autograd keeps it if the other factor needs a gradient."""
+    return getattr(node, _MATRIX_PRODUCTS[node.name()][slot])
+
+
+def unsummed_gradient(node: Any, slot: int, gradient: torch.Tensor) -> torch.Tensor:
+    """The gradient that a node passes to one input, before autograd sums it over the broadcast axes."""
+    results = node(gradient)
+    return results[slot] if isinstance(results, tuple) else results
+
+
+# Copies a list of tensors in one call, which on a GPU is one launch.
+copy_all = _find("_foreach_copy_", "HessianFree")
+
+# A tensor with a tangent. forward_ad.make_dual first compiles TorchScript, which is slow and warns.
+make_dual = _find("_make_dual", "HessianFree's forward-mode product")

@@ -97,3 +97,37 @@ def test_exporting():
     assert all(
         torch.export.export(Marked(), (x,), strict=strict).module()(x) == 1 for strict in (False, True)
     )
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes"),
+    [
+        (torch.mm, [(2, 3), (3, 4)]),
+        (torch.bmm, [(5, 2, 3), (5, 3, 4)]),
+        (torch.mv, [(2, 3), (3,)]),
+        (torch.addmm, [(4,), (2, 3), (3, 4)]),
+    ],
+)
+def test_factors_of_a_matrix_product(product, shapes):
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    node = product(*inputs).grad_fn
+    assert private.factor_slots(node) == [len(inputs) - 2, len(inputs) - 1]
+    assert all(torch.equal(private.saved_factor(node, i), inputs[i]) for i in private.factor_slots(node))
+    assert private.factor_slots((inputs[0] * inputs[0]).grad_fn) == []
+
+
+def test_unsummed_gradient():
+    x, scale, gradient = torch.randn(5, 3), torch.ones(3, requires_grad=True), torch.randn(5, 3)
+    assert torch.equal(private.unsummed_gradient((x * scale).grad_fn, 1, gradient), x * gradient)
+
+
+def test_copy_all():
+    targets = [torch.zeros(2), torch.zeros(1)]
+    private.copy_all(targets, [torch.ones(2), torch.ones(1)])
+    assert torch.cat(targets).tolist() == [1, 1, 1]
+
+
+def test_make_dual():
+    with forward_ad.dual_level() as level:
+        dual = private.make_dual(torch.ones(1), torch.full((1,), 3.0), level=level or 0)
+        assert forward_ad.unpack_dual(2 * dual).tangent == 6

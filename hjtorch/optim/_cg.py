@@ -20,21 +20,6 @@ class Solution(NamedTuple):
     exit: CGExit
     lowest: float = 0.0  # pᵀA p / pᵀp of the direction that showed negative curvature
 
-    @property
-    def complete(self) -> bool:
-        """Whether the step lies in the span of the directions."""
-        return len(self.directions) == self.iterations
-
-
-def shift(solution: Solution, b: Tensor, amount: float) -> Solution:
-    """The solution for A + amount · I within the same directions, with no more products."""
-    directions = solution.directions
-    gram = torch.eye(len(directions), dtype=b.dtype, device=b.device).addmm_(
-        directions, directions.T, alpha=amount
-    )
-    directions = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, directions, upper=False)
-    return solution._replace(step=(directions @ b) @ directions, directions=directions)
-
 
 def conjugate_gradients(
     product: Operator,

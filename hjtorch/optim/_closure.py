@@ -1,11 +1,12 @@
 """Calling the user's closures, in any of their styles."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -14,34 +15,57 @@ from hjtorch.optim._replay import Replay
 from hjtorch.optim._space import Space
 
 Closure = Callable[[], Any]
+T = TypeVar("T")
 
 EXAMPLE = """
     def closure():
         outputs = model(x)
-        return loss_function(outputs, y), outputs  # or the loss alone, for the exact Hessian"""
+        return loss_function(outputs, y), outputs  # or the loss alone"""
+_OF_A_DIFFERENCE = {F.mse_loss, F.huber_loss, F.smooth_l1_loss}
+_CONVOLUTIONS = {getattr(F, f"conv{name}{n}d") for name in ("", "_transpose") for n in (1, 2, 3)}
 
 
 class Evaluation(NamedTuple):
     loss: Tensor  # []
-    outputs: tuple[Tensor, ...]  # empty if the closure asks for the Hessian
+    outputs: tuple[Tensor, ...]  # empty if the closure returned only the loss
 
 
 @dataclass
-class Habits:
-    """What earlier steps found out about the closures and the model. It saves time and is not state."""
+class Traits:
+    """What earlier steps found out about a closure. It only saves time, so it is not part of the state."""
 
-    plain: set[object] = field(default_factory=set)  # the code of closures that need no _Watch
-    modes: dict[object, bool] = field(default_factory=dict)  # does this mode suit this closure?
+    inspected: bool = False  # whether it has passed the checks that are made once
+    needs_interception: bool = True
+    convolves: bool = False
+    modes: dict[str, bool] = field(default_factory=dict)  # whether "forward" and "reverse" products work
+    plans: list[Any] = field(default_factory=list)  # where the terms of its latest losses were
 
 
-class _Watch(TorchFunctionMode):
-    """Notes the loss in place of `loss.backward()`, so its graph lives on, and finds private generators."""
+class Cache:
+    """The `Traits` of an optimiser's closures, and the layouts of their Jacobians."""
 
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self) -> None:
+        self._traits: dict[object, Traits] = {}
+        self.layouts: dict[int, Any] = {}  # by the closure's place in the list
+
+    def traits(self, closure: Closure) -> Traits:
+        """They are shared by the closures that a training loop makes anew for each batch."""
+        key = getattr(closure, "__code__", type(closure))
+        return self._traits.get(key) or self._traits.setdefault(key, Traits())
+
+
+class _Interceptor(TorchFunctionMode):
+    """Notes the loss in place of `loss.backward()`, so that its graph lives on, and finds random generators.
+
+    It also turns mse_loss(a, b) into mse_loss(a − b, 0) where both are computed, so that the residual is a
+    tensor in the graph.
+    """
+
+    def __init__(self, replay: Replay, traits: Traits) -> None:
         super().__init__()
-        self.replay = replay
+        self.replay, self.traits = replay, traits
         self.losses: list[Tensor] = []
-        self.drew = False
+        self.changed_a_call = self.found_a_generator = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -49,10 +73,16 @@ class _Watch(TorchFunctionMode):
             if kwargs.get("gradient") is not None or kwargs.get("grad_tensors") is not None:
                 raise ValueError(f"closure must not pass a gradient to backward(). Return the loss:{EXAMPLE}")
             self.losses += [args[0]] if isinstance(args[0], Tensor) else args[0]
+            self.changed_a_call = True
             return None
+        if func in _OF_A_DIFFERENCE and args[0].requires_grad and args[1].requires_grad:
+            if args[0].shape == args[1].shape:  # Otherwise torch must warn.
+                args = (difference := args[0] - args[1]), torch.zeros_like(difference), *args[2:]
+            self.changed_a_call = True
+        self.traits.convolves |= func in _CONVOLUTIONS
         if kwargs.get("generator") is not None:
             self.replay.add_generator(kwargs["generator"])
-            self.drew = True
+            self.found_a_generator = True
         return func(*args, **kwargs)
 
 
@@ -69,64 +99,71 @@ def _parse(result: Any, backward_losses: list[Tensor]) -> Evaluation:
     return Evaluation(loss.reshape(()) if loss.dim() else loss, tuple(dict.fromkeys(outputs)))
 
 
-def kind(closure: Closure) -> object:
-    """The same for the closures that a training loop makes anew for each batch."""
-    return getattr(closure, "__code__", type(closure))
-
-
 class Evaluator:
     """Evaluates closures during one step: always on the same random draw and from the same buffers."""
 
-    def __init__(self, space: Space, habits: Habits) -> None:
-        self.habits = habits
+    def __init__(self, space: Space, cache: Cache) -> None:
+        self.cache = cache
         self.replay = Replay({p.device for p in space.params})
-        self.called: list[Closure] = []
-        self.calls_backward = False
-        self.count = 0
+        self.called: list[Sequence[Closure]] = []
+        self.intercepted: set[int] = set()  # the ids of the closures whose calls must be changed
+        self.special: set[int] = set()  # the ids of the traits whose closures later steps must intercept too
+        self.count = self.passes = 0
         self.device_type = space.device.type
         enabled = torch.is_autocast_enabled(self.device_type)
         self.autocast = torch.get_autocast_dtype(self.device_type) if enabled else None
 
-    @contextmanager
-    def during_step(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            # Fused attention kernels and compiled graphs have no second derivatives.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            if self.autocast:  # the caller's autocast is for the closure, not for the linear algebra
-                stack.enter_context(torch.autocast(self.device_type, enabled=False))
-            stack.callback(torch.clear_autocast_cache)
-            yield
+    def during_step(self) -> ExitStack:
+        stack = ExitStack()
+        # Fused attention kernels and compiled graphs have no second derivatives.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        if self.autocast:  # the caller's autocast is for the closure, not for the linear algebra
+            stack.enter_context(torch.autocast(self.device_type, enabled=False))
+        stack.callback(torch.clear_autocast_cache)
+        return stack
 
-    def __call__(self, closure: Closure) -> Evaluation:
-        first = closure not in self.called
-        if self.count:
+    def map(self, closures: Sequence[Closure], use: Callable[[int, Evaluation], T]) -> list[T]:
+        """use(i, closure()) for each closure. A graph that `use` does not keep is freed before the next."""
+        first = not any(closures is earlier for earlier in self.called)
+        if self.passes:
             self.replay.rewind()
-        self.count += 1
-        watch = _Watch(self.replay)
+        self.passes += 1
         torch.clear_autocast_cache()  # it would hold casts of the previous weights
+        results = [use(i, self._call(closure, first)) for i, closure in enumerate(closures)]
+        if first:
+            if self.called:
+                self.replay.keep_new_draws()
+            else:
+                self.replay.keep()
+            self.called.append(closures)
+            for closure in closures:
+                traits = self.cache.traits(closure)
+                traits.needs_interception = id(traits) in self.special or not hasattr(closure, "__code__")
+        return results
+
+    def _call(self, closure: Closure, first: bool) -> Evaluation:
+        self.count += 1
+        traits = self.cache.traits(closure)
+        interceptor = _Interceptor(self.replay, traits)
+        intercept = traits.needs_interception if first else id(closure) in self.intercepted
         # Gradients are on even for a mere value: the closure may differentiate, as a PINN's does.
         with torch.enable_grad(), ExitStack() as stack:
             if self.autocast:
                 stack.enter_context(torch.autocast(self.device_type, self.autocast))
             if first:
                 stack.enter_context(self.replay.finding_modules())
-            if self.calls_backward or (first and kind(closure) not in self.habits.plain):
-                stack.enter_context(watch)
-            evaluation = _parse(closure(), watch.losses)
-        if first:
-            self.calls_backward |= bool(watch.losses)
-            if hasattr(closure, "__code__") and not (watch.losses or watch.drew):
-                self.habits.plain.add(kind(closure))
-            if self.called:
-                self.replay.keep_new_draws()
-            else:
-                self.replay.keep()
-            self.called.append(closure)
+            if intercept:
+                stack.enter_context(interceptor)
+            evaluation = _parse(closure(), interceptor.losses)
+        if interceptor.changed_a_call:
+            self.intercepted.add(id(closure))
+        if interceptor.changed_a_call or interceptor.found_a_generator:
+            self.special.add(id(traits))
         return evaluation
 
     def finish(self) -> None:
-        """Leave buffers and random states as one call of the closure would."""
-        if self.count > 1:
+        """Leave buffers and random states as one call of each closure would."""
+        if self.passes > 1:
             self.replay.finish()

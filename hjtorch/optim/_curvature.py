@@ -1,4 +1,4 @@
-"""Gradients and curvature products by automatic differentiation.
+"""Gradients and curvature products of one closure, by automatic differentiation.
 
 Write the loss as ℓ(z(w), w), where z are the outputs and the second argument covers penalties. With
 J = ∂z/∂w, the Gauss-Newton matrix acts as
@@ -8,84 +8,50 @@ J = ∂z/∂w, the Gauss-Newton matrix acts as
 With no outputs this is the Hessian, so one piece of code serves both.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import GradientEdge
 
+from hjtorch._torch_private import make_dual
 from hjtorch.optim._closure import Evaluation
-from hjtorch.optim._graph import cut
-from hjtorch.optim._space import Space
-
-Tensors = Sequence[Tensor | None]  # None stands for zeros
-Places = Sequence[Tensor | GradientEdge | None]
-
-
-def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False) -> Tensors:
-    """Σ weightᵀ ∂y/∂x for each x. The graph of the ys is kept, and with `graph` the result has one too."""
-    pairs = [
-        (y, weight)
-        for y, weight in zip(ys, weights, strict=True)
-        if weight is not None and y is not None and getattr(y, "requires_grad", True)
-    ]
-    if not pairs or not xs:
-        return [None] * len(xs)
-    roots, seeds = zip(*pairs, strict=True)
-    inputs: Any = xs
-    return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
-
-
-def _real(x: Tensor) -> Tensor:
-    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+from hjtorch.optim._graph import Tensors, edge_of, pull_back, pull_back_recording
+from hjtorch.optim._head import Head
+from hjtorch.optim._space import Space, Vectors
+from hjtorch.optim._terms import Terms
 
 
 def inner(xs: Tensors, ys: Tensors, space: Space) -> Tensor:
     pairs = [(x, y) for x, y in zip(xs, ys, strict=True) if x is not None and y is not None]
-    pairs = [(_real(x), _real(y)) for x, y in pairs]
-    terms = [(x.to_dense().to(space.dtype) * y).sum().to(space.device) for x, y in pairs]
+    pairs = [(x.to_dense().to(torch.promote_types(x.dtype, space.dtype)), y) for x, y in pairs]
+    terms = [(x.conj() * y).real.sum().to(space.device, space.dtype) for x, y in pairs]
     return sum(terms[1:], terms[0]) if terms else torch.zeros((), dtype=space.dtype, device=space.device)
 
 
-class Head:
-    """The partial derivatives of ℓ: `slopes` holds those for the outputs, then those for `direct`."""
+def _add(these: Tensors, those: Tensors) -> Tensors:
+    pairs = zip(these, those, strict=True)
+    return [a if b is None else b if a is None else a.to_dense() + b for a, b in pairs]
 
-    def __init__(self, evaluation: Evaluation, space: Space, find: bool, *, graph: bool = True) -> None:
-        self.space, self.loss = space, evaluation.loss
-        self.outputs, self.direct = cut(evaluation, space.params, find)
-        self.inputs: Places = [*self.outputs, *(space.params[i] for i in self.direct)]
-        with self._holding_outputs():
-            self.slopes = pull_back([self.loss], self.inputs, [torch.ones_like(self.loss)], graph=graph)
 
-    def _holding_outputs(self) -> ExitStack:
-        """While open, no gradient flows on from an output into the model."""
-        stack = ExitStack()
-        for output in self.outputs if len(self.inputs) > 1 else ():
+class Slopes(NamedTuple):
+    """∇ℓ at some weights, with no graph."""
 
-            def block(grads: tuple, slot: int = output.output_nr) -> tuple:
-                return (*grads[:slot], None, *grads[slot + 1 :])
+    outputs: list[Tensor]
+    direct: Tensors
+    curvature: Tensor | None = None  # of the outputs, if a function of the squares changes it
 
-            stack.enter_context(output.node.register_prehook(block))
-        return stack
+    @staticmethod
+    def of(head: Head) -> "Slopes":
+        direct = [g if g is None else g.detach() for g in head.by_parameter(head.slopes)]
+        diagonal = head.diagonal() if head.recorded and head.terms.reweighted else None
+        return Slopes(head.output_slopes, direct, diagonal and diagonal.outputs)  # type: ignore[arg-type]
 
-    def tangents(self, of_outputs: Tensors, of_params: Sequence[Tensor]) -> Tensors:
-        return [*of_outputs, *(of_params[i] for i in self.direct)]
-
-    def add_direct(self, through_outputs: Tensors) -> Tensors:
-        """The whole gradient, from the part that came through the outputs."""
-        total = list(through_outputs)
-        for i, slope in zip(self.direct, self.slopes[len(self.outputs) :], strict=True):
-            if slope is not None:
-                total[i] = slope if (other := total[i]) is None else slope.to_dense() + other
-        return total
-
-    def quadratic(self, tangents: Tensors) -> Tensor:
-        """tᵀ ∇²ℓ t, which for the outputs needs no pass through the model."""
-        with self._holding_outputs():
-            return inner(pull_back(self.slopes, self.inputs, tangents), tangents, self.space)
+    def fit(self, outputs: Vectors | None) -> bool:
+        """False if the outputs depend on a branch or a mask that has changed."""
+        return [u.shape for u in self.outputs] == [u.shape for u in (outputs.examples if outputs else ())]
 
 
 class Linearisation:
@@ -95,19 +61,27 @@ class Linearisation:
     running the model again.
     """
 
-    def __init__(self, evaluation: Evaluation, space: Space, find: bool) -> None:
-        self.space, self.find = space, find
-        self.head = head = Head(evaluation, space, find)
-        self.seeds = [
-            u if u is None else u.detach().requires_grad_() for u in head.slopes[: len(head.outputs)]
-        ]
-        self.pulled = pull_back(head.outputs, space.params, self.seeds, graph=True)
-        self.gradients = head.add_direct(self.pulled)
+    def __init__(self, head: Head) -> None:
+        self.head, self.space, self.recorded = head, head.space, head.recorded
+        self.seeds = [u.detach().requires_grad_() for u in head.output_slopes]
+        self.pulled: Tensors | None = None
+
+    def _record(self) -> Tensors:
+        if self.pulled is None:
+            self.pulled, recorded = pull_back_recording(self.head.cuts, self.space.params, self.seeds)
+            self.recorded &= recorded
+        return self.pulled
+
+    def gradients(self, products_follow: bool) -> Tensors:
+        head = self.head
+        pulled = self._record() if products_follow else pull_back(head.cuts, self.space.params, self.seeds)
+        return _add(pulled, head.by_parameter(head.slopes))
 
     def _tangents(self, vector: Tensor) -> Tensors:
-        parts = self.space.split(vector)
-        moved = iter(pull_back(self.pulled, [seed for seed in self.seeds if seed is not None], parts))
-        return self.head.tangents([None if seed is None else next(moved) for seed in self.seeds], parts)
+        parts, pulled = self.space.split(vector), self._record()
+        if not self.recorded:
+            raise NotImplementedError("The backward pass could not be recorded.")
+        return self.head.tangents(pull_back(pulled, self.seeds, parts), parts)
 
     def product(self, vector: Tensor) -> Tensor:
         """G v."""
@@ -115,42 +89,49 @@ class Linearisation:
 
     def quadratic(self, vector: Tensor) -> Tensor:
         """vᵀG v, for half the cost of G v."""
-        return self.head.quadratic(self._tangents(vector))
+        tangents = self._tangents(vector)
+        return inner(self.head.hessian(tangents), tangents, self.space)
 
-    def frozen_gradient(self, elsewhere: Evaluation, weights: Tensor) -> Tensor:
-        """[J; I]ᵀ ∇ℓ, with J from here and ∇ℓ from where the parameters are now. Its derivative is G.
-
-        It returns the parameters to `weights`, their values here.
-        """
-        head = Head(elsewhere, self.space, self.find, graph=False)
-        self.space.write(weights)
-        slopes = head.slopes[: len(head.outputs)]
-        if [u is None or u.shape for u in slopes] != [u is None or u.shape for u in self.seeds]:
-            return torch.full_like(weights, torch.nan)  # the outputs depend on a branch or a mask that moved
-        return self.space.join(head.add_direct(pull_back(self.head.outputs, self.space.params, slopes)))
-
-    def difference(self, vector: Tensor, evaluate: Callable[[], Evaluation]) -> Tensor:
-        """G v by central differences, for models with no second derivatives."""
-        weights = self.space.read()
-        h = self.space.epsilon() ** (1 / 3) * weights.abs().max().clamp_min(0.1)
-        h = h / vector.abs().max().clamp_min(1e-30)
-        ends = []
-        for move in (h * vector, -h * vector):
-            self.space.write(weights + move)
-            ends.append(self.frozen_gradient(evaluate(), weights))
-        return (ends[0] - ends[1]) / (2 * h)
+    def frozen_gradient(self, slopes: Slopes) -> Tensor:
+        """[J; I]ᵀ ∇ℓ, with J from here and ∇ℓ from other weights. Its derivative by those weights is G."""
+        if not slopes.fit(self.head.outputs if self.head.cuts else None):
+            return torch.full_like(self.space.read(), torch.nan)
+        return self.space.join(
+            _add(pull_back(self.head.cuts, self.space.params, slopes.outputs), slopes.direct)
+        )
 
 
-def forward_quadratic(evaluate: Callable[[], Evaluation], space: Space, vector: Tensor) -> tuple[Tensor, Any]:
-    """vᵀG v and the loss's derivative along v, from one forward-mode evaluation that returns outputs."""
-    parts = space.split(vector)
+def agrees(derivative: Tensor | None, expected: Tensor) -> bool:
+    """An operation that lacks a rule may silently give zeros, so each mode is compared with the gradient."""
+    got = 0.0 if derivative is None else derivative.item()
+    return not abs(got - expected.item()) > 0.02 * abs(expected.item())
+
+
+def has_second_derivatives(loss: Tensor, space: Space) -> bool:
+    """A backward pass is linear in its seed; autograd agrees only if it can see through all of it."""
+    seed = torch.ones_like(loss, requires_grad=True)
+    gradients = pull_back([loss], space.params, [seed], graph=True)
+    values = [None if g is None else g.detach().to_dense() for g in gradients]
+    return agrees(pull_back(gradients, [seed], values)[0], inner(values, values, space))
+
+
+@contextmanager
+def with_tangent(space: Space, vector: Tensor) -> Iterator[None]:
+    """Inside, evaluations also carry their derivative along `vector`."""
     with forward_ad.dual_level() as level:
-        for p, tangent in zip(space.params, parts, strict=True):
+        for p, tangent in zip(space.params, space.split(vector), strict=True):
             # A copy is the only way to give a tangent to a tensor that the closure already holds.
-            p.copy_(torch._make_dual(p.detach(), tangent, level=level or 0))
-        evaluation = evaluate()
-        slope, *moved = (forward_ad.unpack_dual(z).tangent for z in (evaluation.loss, *evaluation.outputs))
-    if not moved:
-        raise NotImplementedError("Forward mode gives Gauss-Newton products only.")
-    head = Head(evaluation, space, find=False)
-    return head.quadratic(head.tangents(moved, parts)), slope
+            p.copy_(make_dual(p.detach(), tangent, level=level or 0))
+        yield
+
+
+def tangents_of(evaluation: Evaluation) -> Tensors:
+    return [forward_ad.unpack_dual(z).tangent for z in (evaluation.loss, *evaluation.outputs)]
+
+
+def forward_quadratic(evaluation: Evaluation, of_outputs: Tensors, space: Space, vector: Tensor) -> Tensor:
+    """vᵀG v, from the tangents that forward mode gave the closure's outputs."""
+    cuts = [edge_of(z) for z in evaluation.outputs]
+    head, tangent = Head(evaluation.loss, space, Terms(cuts)), dict(zip(cuts, of_outputs, strict=True))
+    tangents = head.tangents([tangent[cut] for cut in head.cuts], space.split(vector))
+    return inner(head.hessian(tangents), tangents, space)

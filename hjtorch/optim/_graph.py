@@ -1,88 +1,117 @@
-"""Reading a loss's autograd graph: where its outputs are, and what bypasses them."""
+"""Walking an autograd graph, and differentiating between places in it."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from hjtorch.optim._closure import EXAMPLE, Evaluation
-
-Edge = tuple[Node, int]  # a node, and which of its results
-
-# Nodes that combine the terms of a loss, and nodes that are convex losses of their input.
-_COMBINE = ("Add", "Sub", "Mul", "Div", "Neg", "Sum", "Mean", "NllLoss", "NllLoss2D", "View", "Stack", "Cat")
-COMBINE = {f"{name}Backward{i}" for name in (*_COMBINE, "Squeeze", "ToCopy", "Clone") for i in (0, 1)}
-_CONVEX = ("MseLoss", "HuberLoss", "SmoothL1Loss", "LogSoftmax", "BinaryCrossEntropyWithLogits")
-CONVEX = {f"{name}Backward0" for name in _CONVEX}
+T = TypeVar("T")
+Edge = tuple[
+    Node, int
+]  # a tensor in the graph: the node that made it, and which of that node's results it is
+Tensors = Sequence[Tensor | None]  # None stands for zeros
+Places = Sequence[Tensor | Edge | None]
 
 
-def _edge(tensor: Tensor) -> Edge:
+def edge_of(tensor: Tensor) -> Edge:
     node = tensor.grad_fn
     return get_gradient_edge(tensor)[:2] if node is None else (node, tensor.output_nr)
 
 
-def _walk(loss: Tensor, enter: Callable[[Edge], bool]) -> Iterator[Edge]:
-    """Each edge that can be reached from the loss through edges that satisfy `enter`."""
-    pending, seen = [_edge(loss)], set()
+def leaf_of(node: Node) -> Tensor | None:
+    """The tensor whose gradient this node accumulates, if it does that."""
+    return getattr(node, "variable", None)
+
+
+def walk(roots: Sequence[Edge], stops: Container[int | Edge] = ()) -> Iterator[Edge]:
+    """Each edge that the roots were computed from, in an order that depends only on the graph's structure.
+
+    The walk does not pass through `stops`, which are edges or their positions in that order.
+    """
+    pending, seen = list(roots), set[Edge]()
     while pending:
         edge = pending.pop()
         if edge not in seen:
+            if len(seen) not in stops and edge not in stops:
+                pending += [(node, i) for node, i in edge[0].next_functions if node is not None]
             seen.add(edge)
             yield edge
-            if enter(edge):
-                pending += [(node, i) for node, i in edge[0].next_functions if node is not None]
 
 
-def has_custom_backward(loss: Tensor) -> bool:
-    return any(isinstance(node, BackwardCFunction) for node, _ in _walk(loss, lambda edge: True))
+def trained_inputs(roots: Sequence[Edge], params: Sequence[Tensor]) -> dict[Node, dict[int, Edge]]:
+    """For each node between the parameters and the roots, its inputs that depend on a parameter, by slot.
 
-
-def suits_reverse_products(loss: Tensor) -> bool:
-    """False where a second backward pass is dear: for a convolution it computes three terms and uses one."""
-    nodes = (node for node, _ in _walk(loss, lambda edge: True))
-    return not any(isinstance(node, BackwardCFunction) or "Convolution" in node.name() for node in nodes)
-
-
-def _inputs_of_convex_losses(loss: Tensor) -> list[Edge]:
-    """The arguments of the squares, cross-entropies and the like that the loss is made of."""
-
-    def combines(edge: Edge) -> bool:
-        name = edge[0].name()
-        if name.startswith(("Mul", "Div")):  # only by a constant
-            return name in COMBINE and sum(node is not None for node, _ in edge[0].next_functions) == 1
-        return name in COMBINE
-
-    found: list[Edge] = []
-    for node, _ in _walk(loss, combines):
-        square = node.name() == "PowBackward0" and node._saved_exponent == 2  # type: ignore[attr-defined]
-        if square or node.name() in CONVEX:
-            found += [(n, i) for n, i in node.next_functions if n is not None and not hasattr(n, "variable")]
-    return list(dict.fromkeys(found))
-
-
-def cut(evaluation: Evaluation, params: list[Tensor], find: bool) -> tuple[list[GradientEdge], list[int]]:
-    """Where the graph is cut into model and loss, and which parameters reach the loss past the cuts.
-
-    The cuts are the closure's outputs. If it gave none and `find` is set, they are looked for in the graph.
+    A node comes after its inputs, and the nodes of the parameters themselves have no inputs.
     """
-    loss, outputs = evaluation
-    if not loss.requires_grad:
-        raise ValueError(
-            "closure returned a loss that does not depend on the parameters; "
-            f"remove any detach(), item() or no_grad() on its way:{EXAMPLE}"
-        )
-    cuts = [_edge(z) for z in outputs if z.requires_grad]
-    if find and not outputs:
-        cuts = _inputs_of_convex_losses(loss)
-    if not cuts and not outputs:
-        return [], list(range(len(params)))
-    stops = set(cuts)
-    reached = set(_walk(loss, lambda edge: edge not in stops))
-    if unused := [i for i, z in enumerate(outputs) if not z.requires_grad or _edge(z) not in reached]:
-        raise ValueError(
-            f"closure returned outputs that the loss was not computed from (positions {unused}). Return the "
-            f"very tensors that the loss function received, not a copy, a view or a second pass:{EXAMPLE}"
-        )
-    leaves = {id(getattr(node, "variable", None)) for node, _ in reached - stops}
-    return [GradientEdge(*edge) for edge in cuts], [i for i, p in enumerate(params) if id(p) in leaves]
+    trained, found = {id(p) for p in params}, dict[Node, dict[int, Edge]]()
+    pending, entered = [(node, False) for node, _ in roots], set[Node]()
+    while pending:
+        node, inputs_done = pending.pop()
+        if inputs_done:
+            edges: Any = node.next_functions
+            inputs = {slot: edge for slot, edge in enumerate(edges) if edge[0] in found}
+            if inputs or id(leaf_of(node)) in trained:
+                found[node] = inputs
+        elif node not in entered:
+            entered.add(node)
+            pending.append((node, True))
+            pending += [(below, False) for below, _ in node.next_functions if below is not None]
+    return found
+
+
+def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False) -> Tensors:
+    """Σ weightᵀ ∂y/∂x for each x. The graph of the ys is kept, and with `graph` the result has one too."""
+    pairs = [
+        (GradientEdge(*y) if isinstance(y, tuple) else y, weight)
+        for y, weight in zip(ys, weights, strict=True)
+        if weight is not None and y is not None and getattr(y, "requires_grad", True)
+    ]
+    if not pairs or not xs:
+        return [None] * len(xs)
+    roots, seeds = zip(*pairs, strict=True)
+    inputs: Any = [GradientEdge(*x) if isinstance(x, tuple) else x for x in xs]
+    return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
+
+
+def attempt(differentiate: Callable[[], T]) -> T | None:
+    """None if an operation lacks a rule that this needs. Any other error recurs in what is tried next."""
+    try:
+        return differentiate()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return None
+
+
+def pull_back_recording(ys: Places, xs: Places, weights: Tensors) -> tuple[Tensors, bool]:
+    """`pull_back` with a graph if the backward pass can be recorded, and whether it could."""
+    recorded = attempt(lambda: pull_back(ys, xs, weights, graph=True))
+    return (pull_back(ys, xs, weights), False) if recorded is None else (recorded, True)
+
+
+def independent(edges: Sequence[Edge]) -> ExitStack:
+    """While this is open, no gradient flows on from these edges, so that derivatives by them are partial."""
+    stack = ExitStack()
+    for node, position in edges:
+
+        def block(grads: tuple, i: int = position) -> tuple:
+            return (*grads[:i], None, *grads[i + 1 :])
+
+        stack.enter_context(node.register_prehook(block))
+    return stack
+
+
+def map_rows(function: Callable[[Tensor], Tensor], rows: Tensor, chunk: int) -> Tensor:
+    """The stack of `function(row)`, for a function that runs backward passes on `chunk` rows at once."""
+    if min(len(rows), chunk) > 3:
+        with warnings.catch_warnings(
+            action="ignore", category=UserWarning
+        ):  # of operations that vmap loops over
+            mapped = torch.vmap(function, chunk_size=chunk if chunk < len(rows) else None)
+            if (stack := attempt(lambda: mapped(rows))) is not None:
+                return stack
+    return torch.stack([function(row) for row in rows])

@@ -1,103 +1,238 @@
-"""The full-batch step: solve the damped Newton system by CG, then search."""
+"""The full-batch step: choose how to solve the damped Newton system, search, and judge where it ended."""
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hjtorch.optim import _probing
-from hjtorch.optim._cg import Solution, conjugate_gradients
+from hjtorch._precision import full_precision
+from hjtorch.optim import _probing, _units
+from hjtorch.optim._assembly import FEW, jacobian_root
+from hjtorch.optim._cost import ROWS_PER_RANK, Costs, Survey
 from hjtorch.optim._report import StepReport
-from hjtorch.optim._search import Search
+from hjtorch.optim._root import Root, dense_root
+from hjtorch.optim._search import Found, Search
+from hjtorch.optim._space import wide
 from hjtorch.optim._step import Step
+from hjtorch.optim._systems import FactoredSystem, IterativeSystem, System
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
 STALL = 0.7
-JUMP = 1000  # such a rise of ‖g‖ means a new problem, so λ, which decays at a minimum, starts afresh
-SLOW_SOLVE = 15  # a solve of this many iterations switches the automatic preconditioner on
-REFRESH = 3  # steps between its updates
+JUMP = 1000  # such a rise of ‖g‖ means new data, for which λ may have decayed too far
+SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factors on
+REFRESH = 3  # steps between their updates
+QUICK_SOLVE = 5  # the iterations that CG is assumed to need at least
 
 
 class NewtonStep(Step):
+    @full_precision(convolutions=True)  # TF32 would make the loss too noisy to search along.
     def take(self, start: Tensor) -> StepReport:
-        shared, problem = self.shared, self.problem
-        problem.find_outputs = shared.get("indefinite", False)
-        loss, gradient, reached = problem.start("products")
-        decays = [
-            decay * used for decay, used in zip(self.space.option("weight_decay"), reached, strict=True)
-        ]
-        self.decay = self.space.spread(decays) if any(decays) else None
+        shared, objective, space = self.shared, self.objective, self.space
+        self.automatic = self.settings["preconditioner"] == "auto"
+        if self.settings["convexify"]:
+            objective.gauss_newton = "all" if shared.get("indefinite") else "least squares"
+        if self.box:
+            space.write(start := self.box.project(start))
+        direct = self.automatic and (shared.get("factored") or space.size <= FEW)
+        loss, gradient, reached = objective.start(start, "jacobian" if direct else "products")
+        decays = [decay * used for decay, used in zip(space.option("weight_decay"), reached, strict=True)]
+        self.decay = torch.ones_like(start) * space.spread(decays) if any(decays) else None
         if self.decay is not None:
             loss, gradient = loss + start @ (self.decay * start) / 2, gradient + self.decay * start
-        self.gradient = gradient
-        value, norm = self.ranks.numbers(loss, torch.linalg.vector_norm(gradient, dtype=torch.float64))
+        self.start, self.gradient = start, gradient
+        free = gradient * ~self.box.blocks(start, -gradient) if self.box else gradient
+        value, norm = self.ranks.numbers(wide(loss), wide(free).norm())
         report = StepReport("ok", value, norm, new_loss=value)
         if not math.isfinite(value + norm):
             return replace(report, status="not finite")
-        if norm == 0:
+        if norm == 0 or shared.get("stationary") == [value, norm]:
             return replace(report, status="converged")
 
         shared["step"] = shared.get("step", 0) + 1
         shared.setdefault("first_gradient_norm", norm)
-        self.damping = shared.get("damping", self.settings["damping"] * norm)
-        if norm > JUMP * shared.get("gradient_norm", norm):
-            self.damping = max(self.damping, self.settings["damping"] * norm)
-        shared["gradient_norm"] = norm
-        solution = self._solve(norm)
-        if solution.exit == "not finite":  # as is the second derivative of ‖w‖ at 0
-            problem.differences = True
-            solution = self._solve(norm)
-        report = replace(
-            report, damping=self.damping, cg_iterations=solution.iterations, cg_exit=solution.exit
+        self.norm, self.report = norm, report
+        search = Search(objective, value, gradient, self.decay, self.box)
+        for _ in range(2):
+            system = self._system()
+            found = search.run(system, self._damping(system, value))
+            if self._finite(system) or objective.differences:
+                break
+            objective.differences = True  # The second derivative of ‖w‖ at 0 is NaN, for example.
+        if not self._finite(system):
+            return replace(self._describe(system), status="not finite")
+        shared["gradient_norm"], damping = norm, found.damping
+        self._remember(system, found)
+        if found.weights is None:
+            found, stationary = self._second_opinion(search, system)
+            if found.weights is None:
+                shared.update({"stationary": [value, norm]} if stationary else {"damping": 100 * damping})
+                status: Any = "converged" if stationary else "line search failed"
+                return replace(self._describe(system), status=status, damping=damping)
+        space.write(found.weights)
+        self._write("last_step", found.weights - start)
+        return replace(
+            self._describe(system), new_loss=found.value, step_size=found.size, damping=found.damping
         )
-        if solution.exit == "not finite":
-            return replace(report, status="not finite")
-        if solution.exit == "negative curvature" and self.settings["convexify"]:
-            shared["indefinite"] = True
 
-        search = Search(problem, start, gradient, value, self.damping, self.decay)
-        found = search.run(solution, bend=self.settings["preconditioner"] is not None)
-        if self.settings["damping"]:
-            shared["damping"] = min(max(found.next_damping, 1e-30), 1e30)
-        if found.status == "ok":
-            self.space.write(start + found.step)
-            steps = self.space.views(found.step)
-            self.states = [state | {"last_step": x} for state, x in zip(self.states, steps, strict=True)]
-            report = replace(report, new_loss=found.value, step_size=found.size)
-        return replace(report, status=found.status, damping=search.damping)
+    def _system(self) -> System:
+        self.root = root = self._root() if self.automatic else None
+        self.shared["factored"] = root is not None and root.kind != "dense"
+        if root is None:
+            return self._iterative()
+        weights = wide(self.start)
+        decay = torch.zeros_like(weights) if self.decay is None else wide(self.decay)
+        self.factored = system = FactoredSystem(self.objective, root, decay, weights)
+        if self.space.size <= FEW:
+            earlier = wide(self._read("units")) if all("units" in state for state in self.states) else None
+            system.units = _units.constant_units(system.lengths, weights, system.gradient, earlier)
+            self._write("units", system.units.to(self.start))
+        else:
+            system.units = _units.network_units(system.lengths, weights)
+        if root.complete and not self.crowded:
+            return system
+        iterative = self._iterative(system.units.to(self.start))
+        iterative.preconditioner = system.inverse
+        return iterative
 
-    def _product(self, vector: Tensor, damping: float = 0.0) -> Tensor:
-        result = self.problem.product(vector).add_(vector, alpha=damping)
-        return result if self.decay is None else result.add_(self.decay * vector)
+    def _root(self) -> Root | None:
+        """The Jacobian if it pays and passes its check. Otherwise G itself, for a few parameters."""
+        shared, objective, few = self.shared, self.objective, self.space.size <= FEW
+        root, self.crowded = None, False
+        if shared["step"] >= shared.get("next_jacobian", 0):
+            survey = Survey.of(objective)
+            costs, wanted = Costs(survey, self.space.size), shared.get("sketch_height", 0)
+            height = costs.height(wanted, self.settings["max_memory"])
+            iterations = max(QUICK_SOLVE, shared.get("cg_iterations", 0))
+            if shared.get("factored"):
+                iterations = self.settings["max_cg"]
+            if height and (few or costs.pays(height, iterations)):
+                root = jacobian_root(
+                    objective, survey.residuals, height, max(2 * FEW, iterations), shared["step"]
+                )
+                self.crowded = height < costs.residuals and wanted > 2 * height
+                if root is None:
+                    shared["next_jacobian"] = 2 * shared["step"] + 2
+        if few and not (root and root.complete):
+            root, self.crowded = dense_root(objective), False
+        return root
 
-    def _solve(self, norm: float) -> Solution:
-        """(G + λ) δ = −g, to a residual of min(η, √(‖g‖/‖g₀‖)) ‖g‖."""
-        space, shared, preconditioner = self.space, self.shared, self.settings["preconditioner"]
-        options: dict[str, Any] = {"remember": preconditioner is not None}
-        forcing = 0.5
-        if callable(preconditioner):
-            options["precondition"] = space.operator(preconditioner)
-        elif preconditioner == "auto":
-            forcing, options["stall"] = FORCING, STALL
-            if "last_step" in self.states[0] and self.settings["max_cg"] > 1:
-                options["first"] = space.join([state.get("last_step") for state in self.states])
-            if "probed" in shared and shared["step"] >= shared["probed"] + REFRESH:
-                for repeat in range(1 if "eigenvalues" in self.states[0] else 2):
-                    seed = 2 * shared["step"] + repeat
-                    self.states = _probing.probe(self._product, space, self.states, seed) or self.states
-                shared["probed"] = shared["step"]
-            if all("eigenvalues" in state for state in self.states):
-                options["precondition"] = _probing.inverse(space, self.states, self.damping)
-        solution = conjugate_gradients(
-            lambda vector: self._product(vector, self.damping),
-            -self.gradient,
-            self.ranks,
-            tolerance=min(forcing, math.sqrt(norm / shared["first_gradient_norm"])) * norm,
-            cap=self.settings["max_cg"],
-            **options,
+    def _iterative(self, units: Tensor | None = None) -> IterativeSystem:
+        """CG stops at a residual of min(η, √(‖g‖/‖g₀‖)) ‖g‖."""
+        shared, preconditioner = self.shared, self.settings["preconditioner"]
+        forcing = min(
+            FORCING if self.automatic else 0.5, math.sqrt(self.norm / shared["first_gradient_norm"])
         )
-        if solution.iterations >= SLOW_SOLVE:
-            shared.setdefault("probed", -REFRESH)
-        return solution
+        options = {"cap": self.settings["max_cg"], "remember": preconditioner is not None}
+        system = IterativeSystem(
+            self.objective, self.gradient, self.decay, forcing, options | {"stall": STALL * self.automatic}
+        )
+        if preconditioner is not None and self.objective.same_data:
+            gauss_newton = self.ranks.gather(lambda: [self.objective.curvature == "gauss-newton"], 1)
+            system.bends = all(flag for (flag,) in gauss_newton)
+        if units is not None:
+            system.units = units
+        elif callable(preconditioner):
+            inverse = self.space.operator(preconditioner)
+            system.preconditioner = lambda *_: inverse
+        elif self.automatic:
+            self._prepare_kronecker(system)
+        return system
+
+    def _prepare_kronecker(self, system: IterativeSystem) -> None:
+        shared, space = self.shared, self.space
+        if not shared.get("units_known"):
+            # Measuring the lengths takes products, so first 1 / |g| stands in for them.
+            shared["units_known"], guess = (
+                True,
+                _units.network_units(1 / self.gradient.abs(), self.start, 1000),
+            )
+            if self.ranks.numbers((guess != 1).sum())[0]:
+                lengths = _units.measure_lengths(system.product, space)
+                self._write("units", _units.network_units(lengths, self.start))
+        if all("units" in state for state in self.states):
+            system.units = self._read("units")
+        if "last_step" in self.states[0] and self.settings["max_cg"] > 1:
+            system.guess = self._read("last_step")
+        if "probed" in shared and shared["step"] >= shared["probed"] + REFRESH:
+            for repeat in range(1 if "eigenvalues" in self.states[0] else 2):
+                seed = 2 * shared["step"] + repeat
+                self.states = _probing.probe(system.scaled_product, space, self.states, seed) or self.states
+            shared["probed"] = shared["step"]
+        if all("eigenvalues" in state for state in self.states):
+            system.preconditioner = partial(_probing.inverse, space, self.states)
+
+    def _damping(self, system: System, loss: float) -> float:
+        """λ starts as a fraction of the curvature along the gradient."""
+        shared, fraction = self.shared, self.settings["damping"]
+        jumped = self.norm > JUMP * shared.get("gradient_norm", self.norm)
+        if not fraction or ("damping" in shared and not jumped):
+            return shared["damping"] if fraction else 0.0
+        gradient = system.units * system.gradient
+        largest = gradient.abs().max()
+        direction = system.units * (gradient := gradient / largest)
+        curvature, square, slope = self.ranks.numbers(
+            direction @ system.product(direction), gradient @ gradient, largest
+        )
+        first = fraction * (
+            abs(curvature) / square if abs(curvature) > 0 else slope**2 * square / (abs(loss) or 1)
+        )
+        return max(shared.get("damping", 0), first * min(1, self.norm / shared["first_gradient_norm"]) ** 2)
+
+    def _finite(self, system: System) -> bool:
+        return not isinstance(system, IterativeSystem) or all(
+            s.exit != "not finite" for s in system.solutions
+        )
+
+    def _remember(self, system: System, found: Found) -> None:
+        shared, damping = self.shared, found.next_damping
+        if isinstance(system, IterativeSystem):
+            last = system.solutions[-1]
+            if last.exit == "negative curvature":
+                shared["indefinite"], damping = True, max(damping, found.damping - last.lowest)
+            if self.root is None:
+                shared["cg_iterations"] = last.iterations
+            if last.iterations >= SLOW_SOLVE:
+                shared.setdefault("probed", -REFRESH)
+        if self.root and self.root.kind == "sketch":
+            (rank,) = self.ranks.numbers(self.root.factor.effective_rank(shared["step"]).nan_to_num(0, 0, 0))
+            shared["sketch_height"] = int(ROWS_PER_RANK * min(rank, len(self.root.factor.matrix)))
+        if found.weights is not None:
+            shared["damping"] = min(max(damping, 1e-100), 1e100)
+
+    def _second_opinion(self, search: Search, system: System) -> tuple[Found, bool]:
+        """After a search has found nothing: two more in units that cannot hide a parameter, and the verdict.
+
+        The first is nearly undamped, and the second follows the gradient. The point is stationary if neither
+        helps and the loss behaves as its gradient says.
+        """
+        repeated = search.value(torch.zeros_like(system.gradient))
+        if not abs(repeated - search.loss) <= search.rounding + self.space.epsilon**0.5 * abs(search.loss):
+            return Found(None, search.loss, 0, 0, 0), False
+        if self.root:
+            lengths = self.factored.lengths.to(system.gradient)
+        else:
+            assert isinstance(system, IterativeSystem)
+            lengths = _units.measure_lengths(system.product, self.space)
+            system.preconditioner, system.guess = None, None
+        system.units = _units.own_units(lengths, search.origin)
+        if (found := search.run(system, self.space.epsilon)).weights is None:
+            system.bends = False
+            found = search.run(system, self.space.size)
+        if found.weights is not None:
+            few = self.root and self.space.size <= FEW
+            units = system.units if few else _units.network_units(lengths, found.weights.to(lengths))
+            self._write("units", units.to(self.start))
+        return found, not search.contradicts_the_gradient
+
+    def _describe(self, system: System) -> StepReport:
+        report = replace(self.report, preconditioner=self.root.kind if self.root else None)
+        if not isinstance(system, IterativeSystem):
+            return report
+        if self.root is None and self.settings["preconditioner"] is not None:
+            learnt = "kronecker" if all("eigenvalues" in state for state in self.states) else None
+            report = replace(report, preconditioner=learnt if self.automatic else "custom")  # type: ignore[arg-type]
+        iterations = sum(solution.iterations for solution in system.solutions)
+        return replace(report, cg_iterations=iterations, cg_exit=system.solutions[0].exit)

@@ -60,15 +60,17 @@ def _update(state: State, images: Tensor) -> State:
     return new
 
 
-def inverse(space: Space, states: list[State], damping: float) -> Operator:
-    """v ↦ (blockdiag(A ⊗ B) + λ)⁻¹ v."""
+def inverse(
+    space: Space, states: list[State], damping: float, units: Tensor, free: object = None
+) -> Operator:
+    """v ↦ (blockdiag(A ⊗ B) + λ)⁻¹ v, where the factors were learnt for the parameters over their `units`."""
     shift = damping + 1e-8 * torch.stack([state["eigenvalues"].max() for state in states]).max()
     shift = shift + (shift == 0)
     blocks = [(s.get("left"), s.get("right"), 1 / (s["eigenvalues"] + shift)) for s in states]
 
     def apply(vector: Tensor) -> Tensor:
-        parts = zip(vector.split_with_sizes(space.sizes), blocks, strict=True)
-        return torch.cat(
+        parts = zip((units * vector).split_with_sizes(space.sizes), blocks, strict=True)
+        return units * torch.cat(
             [rotate(rotate(v.view(d.shape), u, w) * d, u, w, back=True).flatten() for v, (u, w, d) in parts]
         )
 

@@ -14,6 +14,7 @@ class Ranks:
 
     def __init__(self, group: "dist.ProcessGroup | None", space: Space) -> None:
         self.group, self.space = group, space
+        self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
 
     def mean(self, compute: Callable[[], Tensor], size: int) -> Tensor:
         """The mean of the ranks' vectors `compute()`, of length `size`.
@@ -32,7 +33,26 @@ class Ranks:
         dist.all_reduce(message, group=self.group)
         if message[size]:
             raise RuntimeError("The closure raised on another rank, so every rank has undone this step.")
-        return message[:size] / dist.get_world_size(self.group)
+        return message[:size] / self.count
+
+    def gather(self, compute: Callable[[], list[int]], size: int) -> list[list[int]]:
+        """Each rank's `size` integers `compute()`. If it raises on one rank it raises on all."""
+        if self.group is None:
+            return [compute()]
+        table = torch.zeros(self.count, size, dtype=torch.long)
+
+        def fill() -> Tensor:
+            table[self.rank] = torch.tensor(compute())
+            return torch.zeros(0)
+
+        self.mean(fill, 0)
+        return self.sum(table.to(self.space.device)).tolist()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Overwrite `tensor` with its sum over the ranks."""
+        if self.group is not None:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
 
     def agree(self, tensor: Tensor) -> Tensor:
         """Overwrite `tensor` with the first rank's: ranks with other thread counts round differently."""

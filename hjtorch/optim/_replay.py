@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hjtorch._torch_private import copy_all
+
 Source = tuple[Callable[[], Any], Callable[[Any], object]]  # reads and writes a random state
 
 
@@ -22,9 +24,9 @@ def _same(a: Any, b: Any) -> bool:
     return a == b
 
 
-def _can_change(buffer: Tensor | None) -> bool:
+def _can_change(buffer: Tensor) -> bool:
     """False for buffers that cannot be written in place: lazy, sparse and expanded ones."""
-    if buffer is None or nn.parameter.is_lazy(buffer):
+    if nn.parameter.is_lazy(buffer):
         return False
     return buffer.layout == torch.strided and 0 not in buffer.stride()
 
@@ -84,8 +86,8 @@ class Replay:
             if module not in self.modules:
                 _prepare(module)
                 self.modules.add(module)
-                for name, buffer in module._buffers.items():
-                    if buffer is not None and _can_change(buffer):
+                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                    if _can_change(buffer):
                         self.slots.append((module, name))
                         self.buffers_before.append(_copy(buffer))
 
@@ -108,7 +110,7 @@ class Replay:
         for i, ((old, _), (new, _)) in enumerate(zip(self.buffers_before, self.buffers_after, strict=True)):
             # A cache that grew, as of rotary embeddings, stays: its module may remember the new length.
             module, name = self.slots[i]
-            if new.shape != old.shape and name in getattr(module, "_non_persistent_buffers_set", ()):
+            if new.shape != old.shape and name not in module.state_dict():
                 self.buffers_before[i] = self.buffers_after[i]
 
     def statistics(self) -> list[int]:
@@ -132,7 +134,7 @@ class Replay:
         self._restore(self.before, self.buffers_before)
 
     def skip(self) -> None:
-        """Buffers as before, but the draw is spent: repeating it would give the same bad batch for ever."""
+        """Restore the buffers but not the random states, which would draw the same bad batch for ever."""
         self._restore(self.after, self.buffers_before)
 
     def finish(self) -> None:
@@ -142,9 +144,10 @@ class Replay:
         for (_, write), state in zip(self.sources, states, strict=False):
             write(state)
         for (module, name), (buffer, value) in zip(self.slots, buffers, strict=True):
-            module._buffers[name] = buffer
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
             if buffer.shape != value.shape:  # observers resize theirs
                 buffer.resize_(value.shape)
         if buffers:
             # Through .data, since batch norm saves its statistics for a backward pass that is still to come.
-            torch._foreach_copy_([buffer.data for buffer, _ in buffers], [value for _, value in buffers])
+            copy_all([buffer.data for buffer, _ in buffers], [value for _, value in buffers])

@@ -5,6 +5,7 @@ from typing import Literal
 
 Status = Literal["ok", "converged", "line search failed", "not finite"]
 CGExit = Literal["tolerance", "stalled", "iteration cap", "negative curvature", "not finite"]
+PreconditionerName = Literal["jacobian", "sketch", "dense", "kronecker", "soap", "custom"]
 
 
 @dataclass(frozen=True)
@@ -12,18 +13,23 @@ class StepReport:
     """The details of one call to `HessianFree.step`, kept as its `last_step`.
 
     Attributes:
-        status: "ok" if the parameters moved; "converged" if the gradient is zero, or no decrease is left
-            that the dtype can show; otherwise "line search failed" or "not finite", which also warn.
+        status: "ok" if the parameters moved; "converged" at a stationary point, where no step in any units
+            lowers the loss or the gradient by more than their rounding errors; otherwise "line search failed"
+            or "not finite", which also warn.
         loss: the loss where the step started, averaged over the ranks.
-        gradient_norm: the Euclidean norm of its gradient.
+        gradient_norm: the Euclidean norm of its gradient. A full-batch step leaves out what bounds block.
         new_loss: the loss where a full-batch step ended; None for a stochastic step.
         step_size: the multiple of the search direction that was taken, before each group's `lr`.
         curvature: the matrix that was used, "hessian" or "gauss-newton"; None if the step needed no product.
         damping: the Levenberg-Marquardt λ of a full-batch step.
-        cg_iterations: the iterations of conjugate gradients.
+        cg_iterations: the iterations of conjugate gradients; 0 if a factor solved the system by itself.
         cg_exit: why they stopped.
         products: the curvature products that were computed.
         evaluations: the calls to the closures.
+        preconditioner: "jacobian" for the factor of the exact Gauss-Newton matrix, "sketch" for that of a
+            sketch of the Jacobian, "dense" for that of the whole curvature of a few parameters, "kronecker"
+            or "soap" for learnt Kronecker factors, "custom" for the user's function, or None.
+        differences: whether the products came from central differences, for want of second derivatives.
     """
 
     status: Status
@@ -37,3 +43,5 @@ class StepReport:
     cg_exit: CGExit | None = None
     products: int = 0
     evaluations: int = 0
+    preconditioner: PreconditionerName | None = None
+    differences: bool = False

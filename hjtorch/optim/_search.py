@@ -1,117 +1,215 @@
-"""Step control in a full batch: from CG's solution to a step that lowers the loss, and the next damping."""
+"""Step control in a full batch: from the Newton system to weights with a lower loss, and the next damping."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hjtorch.optim._cg import Solution, shift
-from hjtorch.optim._problem import Problem
-from hjtorch.optim._report import Status
+from hjtorch.optim._bounds import Box, bounded_step
+from hjtorch.optim._objective import Objective
+from hjtorch.optim._space import wide
+from hjtorch.optim._systems import System
 
 ARMIJO = 1e-4
-HALVINGS = 20
-CORRECTIONS = 6
-RETRIES = 3  # with more damping, before halving
-UP, DOWN = 4, 5  # λ grows by UP at each retry, and shrinks by at most DOWN in a step
+SIZES = [1, 0.5, *(0.25**k for k in range(1, 24))]
+BENT_SIZES = 4  # the first ones
+CORRECTIONS = 12
+MEMORY = 6  # corrections that Anderson's method combines
+GOAL, GAIN = 0.9, 0.15
+FALL = [10, 5, 3, 2]  # of λ after a full step, by the number of corrections that it needed
 
 
 class Found(NamedTuple):
-    status: Status
-    step: Tensor
+    weights: Tensor | None  # None if no step helps
     value: float
     size: float
+    damping: float
     next_damping: float
 
 
+class Trial(NamedTuple):
+    step: Tensor
+    value: float
+    corrections: int = 0
+
+
 class Search:
-    """Tries steps from `start`, where the objective has this `gradient` and `loss`."""
+    """Tries steps from the objective's start, where the loss with its weight decay is `loss`.
+
+    Attributes:
+        rounding: the least fall of the loss that can be trusted.
+        rises: for the last run's straight steps, the change of the loss over the fall that its slope
+            promised.
+    """
 
     def __init__(
-        self,
-        problem: Problem,
-        start: Tensor,
-        gradient: Tensor,
-        loss: float,
-        damping: float,
-        decay: Tensor | float | None,
+        self, objective: Objective, loss: float, gradient: Tensor, decay: Tensor | None, box: Box | None
     ) -> None:
-        self.problem, self.ranks = problem, problem.ranks
-        self.start, self.gradient, self.loss, self.damping, self.decay = start, gradient, loss, damping, decay
-
-    def run(self, solution: Solution, bend: bool) -> Found:
-        """Backtrack until the loss falls enough (Armijo), and adapt λ to how well the fall was foreseen."""
-        space, loss, rates = self.problem.space, self.loss, self.problem.space.option("lr")
-        rate, equal_rates = min(rates), len(set(rates)) == 1
-        gauss_newton = self.start.new_tensor(self.problem.curvature == "gauss-newton")
-        jitter, everywhere = self.ranks.numbers(
-            torch.linalg.vector_norm(self.gradient * self.start, 1),
-            self.ranks.mean(lambda: gauss_newton, 1).sum(),
+        self.objective, self.ranks, self.space = objective, objective.ranks, objective.space
+        self.start, self.loss, self.gradient, self.decay, self.box = (
+            objective.weights,
+            loss,
+            gradient,
+            decay,
+            box,
         )
-        # A smaller fall cannot be seen.
-        rounding = 10 * space.epsilon() * (abs(loss) + jitter) + torch.finfo(space.dtype).tiny
-        bend = bend and everywhere == 1 and self.problem.one_closure and equal_rates and rate == 1
+        (jitter,) = self.ranks.numbers((gradient * self.start).abs().sum())
+        epsilon = max(self.space.epsilon, torch.finfo(objective.loss.dtype).eps)
+        self.rounding = (
+            10 * (epsilon * abs(loss) + self.space.epsilon * jitter) + torch.finfo(self.space.dtype).tiny
+        )
+        self.rates = self.space.option("lr")
 
-        for retry in range(RETRIES + 1 if bend and self.damping and solution.complete else 1):
-            if retry:
-                solution = shift(solution, -self.gradient, (UP - 1) * self.damping)
-                self.damping *= UP
-            newton = self.ranks.agree(solution.step)
-            descent, square = self.ranks.numbers(-(self.gradient @ newton), newton @ newton)
-            foreseen = rate * (descent - min(rate, 1) * max(descent - self.damping * square, 0) / 2)
-            step = newton * space.spread(rates)
-            value = self._value(step)
-            if bend and foreseen > rounding:
-                step, value = self._bend(
-                    step, value, solution.directions, goal=loss - 0.9 * foreseen + rounding
-                )
-            if self._enough(value, rate * descent) or foreseen <= rounding:
+    def run(self, system: System, damping: float) -> Found:
+        """Shorten the step until the loss falls enough (Armijo), and adapt λ to how easily it did."""
+        self.system, self.rises, rate = system, list[float](), min(self.rates)
+        self.cast = wide if system.gradient.dtype == torch.float64 else torch.clone
+        self.origin = self.cast(self.start)
+        self.room = self.box and Box(*(self.cast(side) - self.origin for side in self.box))
+        newton, descent, curvature, damping = self._direction(damping)
+        if not descent > 0:
+            return Found(None, self.loss, 0.0, damping, damping)
+
+        def foreseen(size: float) -> float:
+            return size * (descent - min(size, 1) * curvature / 2)
+
+        if len(set(self.rates)) > 1:  # Unequal rates need not go downhill, so the least of them comes next.
+            rates = self.space.spread(self.rates)
+            step = newton * (self.cast(rates) if isinstance(rates, Tensor) else rates)
+            if (value := self.value(step)) <= self.loss - ARMIJO * rate * descent:
+                return Found(self._weights(step), value, 1.0, damping, damping / FALL[-1])
+        if foreseen(rate) <= self.rounding:
+            # No step helps if merely rounding the weights would cost as much as it gains.
+            error = self.origin * self.cast(self.space.random(0)).sign() * self.space.epsilon
+            if descent <= 10 * abs(self.ranks.numbers(error @ system.product(error))[0]):
+                return Found(None, self.loss, 0.0, damping, damping)
+            return self._by_gradients(rate * newton, damping)
+
+        bend = torch.zeros_like(newton)  # the correction that a step of size 1 is expected to need
+        for i, size in enumerate(SIZES):
+            if i and foreseen(size * rate) <= self.rounding:
                 break
+            straight, goal = size * rate * newton, self.loss - GOAL * foreseen(size * rate)
+            if system.bends and i < BENT_SIZES and rate <= 1:
+                trial = self._bend(straight, straight + size**2 * bend, size * rate, goal)
+                bend = (trial.step - straight) / size**2
+            else:
+                trial = Trial(straight, self.value(straight))
+                if trial.value != self.loss and size * rate * descent > 10 * self.rounding:
+                    self.rises.append((trial.value - self.loss) / (size * rate * descent))
+            if trial.value <= self.loss - ARMIJO * size * rate * descent:
+                ratio = (self.loss - trial.value) / foreseen(size * rate)
+                factor = 1 / FALL[min(trial.corrections, len(FALL) - 1) if ratio > GOAL else -1]
+                factor = 1 / size if size < 1 else 2 if ratio < 0.25 else factor
+                return Found(self._weights(trial.step), trial.value, size, damping, damping * factor)
+        return Found(None, self.loss, 0.0, damping, damping)
 
-        # Unequal rates need not give a descent direction, so halving starts afresh from the least of them.
-        size, sizes = 1.0, (0.5**i for i in range(equal_rates, HALVINGS if foreseen > rounding else 3))
-        while not self._enough(value, size * rate * descent) and (size := next(sizes, 0.0)):
-            step = newton * (size * rate)
-            value = self._value(step)
+    @property
+    def contradicts_the_gradient(self) -> bool:
+        """Whether the last run's short steps raised the loss in proportion to their length, or made it NaN.
 
-        if foreseen <= rounding:
-            moved = size and not torch.equal(self.start + step, self.start)
-            return Found("ok" if moved else "converged", step, value, size, self.damping / DOWN)
-        if size == 1:  # Nielsen's rule
-            factor = max(1 / DOWN, 1 - (2 * min((loss - value) / foreseen, 1) - 1) ** 3)
-        else:
-            factor = 2 / math.sqrt(size) if size else 100
-        # After negative curvature, at least enough to cancel it.
-        damping = max(self.damping * factor, self.damping - solution.lowest if solution.lowest else 0)
-        return Found("ok" if size else "line search failed", step, value, size, damping)
+        Curvature and rounding cannot do that. A kink or a wrong gradient does.
+        """
+        last = self.rises[-3:]
+        return len(last) == 3 and all(0.7 * a <= b <= 1.4 * a for a, b in pairwise(last))
 
-    def _enough(self, value: float, descent: float) -> bool:
-        return value <= self.loss - ARMIJO * max(descent, 0)
+    def _direction(self, damping: float) -> tuple[Tensor, float, float, float]:
+        """δ, −gᵀδ, δᵀG δ and λ, which is lowered for as long as it alone hides the fall of the loss."""
+        system, ranks = self.system, self.ranks
+        for attempt in range(8):
+            damping /= 1000 if attempt else 1
+            step = ranks.agree(
+                bounded_step(system, damping, self.room, ranks) if self.room else system.solve(damping)
+            )
+            descent, square = ranks.numbers(-(system.gradient @ step), (step / system.units).square().sum())
+            curvature = (
+                ranks.numbers(step @ system.product(step))[0] if self.room else descent - damping * square
+            )
+            if descent > 2 * self.rounding or not damping * square > descent / 2:
+                break
+        return step, descent, min(max(curvature, 0), descent), damping
 
-    def _value(self, step: Tensor) -> float:
-        weights = self.start + step
-        loss = self.problem.value(weights)
+    def _weights(self, step: Tensor) -> Tensor:
+        weights = (self.origin + step).to(self.start)
+        if self.box and self.room:  # Rounding must not leave a parameter just short of its bound.
+            below, above = (
+                (x).to(weights.device) for x in (step <= self.room.lower, step >= self.room.upper)
+            )
+            weights = self.box.project(self.box.lower.where(below, self.box.upper.where(above, weights)))
+        return weights
+
+    def value(self, step: Tensor, slopes: bool = False) -> float:
+        weights = self._weights(step)
+        if not weights.isfinite().all():
+            return math.inf
+        loss = self.objective.value(weights, slopes)
         if self.decay is not None:
             loss = self.ranks.agree(loss + weights @ (self.decay * weights) / 2)
         return value if math.isfinite(value := loss.item()) else math.inf
 
-    def _bend(self, step: Tensor, value: float, directions: Tensor, goal: float) -> tuple[Tensor, float]:
+    def _bend(self, straight: Tensor, step: Tensor, size: float, goal: float) -> Trial:
         """Correct the step to follow a curved valley, while that helps and the loss is above `goal`.
 
-        The outputs did not move quite as J δ said. Solving again for what is left, with the same J and within
-        the directions that CG found, costs one backward pass and no products.
+        The outputs did not move quite as J δ said. Solving for the difference with the same J is a
+        fixed-point iteration, which Anderson's method makes converge for longer steps.
         """
-        for _ in range(CORRECTIONS):
-            if not goal < value < math.inf:
+        best, misses = Trial(step, math.inf), 0
+        corrected, corrections = list[Tensor](), list[Tensor]()
+        for count in range(CORRECTIONS + 1):
+            step = self.room.project(step) if self.room else step
+            value, last = self.value(step, slopes=True), best.value
+            if value < last:
+                best = Trial(step, value, count)
+                if value <= goal + self.rounding or last - value < GAIN * (value - goal):
+                    break
+            elif value == math.inf or (misses := misses + 1) > 1:
                 break
-            gradient = self.problem.frozen_gradient(self.start).add_(step, alpha=self.damping)
-            if self.decay is not None:
-                gradient += self.decay * (self.start + step)
-            bent = self.ranks.agree(step - (directions @ gradient) @ directions)
-            if not bent.isfinite().all() or not (better := self._value(bent)) < value:
+            change = self.system.correction(step, straight, size)
+            corrected = [*corrected, step + change][-MEMORY:]
+            corrections = [*corrections, change / self.system.units][-MEMORY:]
+            step = self.ranks.agree(_anderson(corrected, corrections))
+        return best
+
+    def _by_gradients(self, newton: Tensor, damping: float) -> Found:
+        """Where rounding hides the fall of the loss, the slopes at the two ends of the step still show it."""
+        units, before = self.system.units, self.cast(self.gradient)
+        moving = newton != 0
+
+        def gradient(step: Tensor) -> Tensor:
+            weights = self._weights(step)
+            g = self.objective.gradient_at(weights)
+            return self.cast(g if self.decay is None else g + self.decay * weights)
+
+        def norm(g: Tensor) -> Tensor:
+            return (g * units * moving).abs().max()
+
+        for size in SIZES[:8]:
+            step = size * newton
+            if torch.equal(weights := self._weights(step), self.start):
                 break
-            step, value, gain = bent, better, value - better
-            if gain < 0.1 * (value - goal):
-                break
-        return step, value
+            if not (value := self.value(step)) <= self.loss + self.rounding:
+                continue
+            after = gradient(step)
+            first, last, old, new = self.ranks.numbers(before @ step, after @ step, norm(before), norm(after))
+            if not last <= -0.9 * first:
+                continue
+            if new > old / 2:  # The gradients may be rounding errors, and then they do not lie on a line.
+                (error,) = self.ranks.numbers(norm(gradient(step / 2) - (before + after) / 2))
+                if not (error < 0.1 * old and abs(last - first) > 0.01 * min(self.rates) * abs(first)):
+                    continue
+            return Found(weights, value, size, damping, damping / (size if size < 1 else FALL[0]))
+        return Found(None, self.loss, 0.0, damping, damping)
+
+
+def _anderson(points: list[Tensor], errors: list[Tensor]) -> Tensor:
+    """The combination of the points, with weights that sum to 1, whose combined error is least."""
+    if len(points) == 1:
+        return points[0]
+    stack = torch.stack(errors)
+    stack /= stack.abs().max()
+    gram = wide(stack @ stack.T)
+    gram.diagonal().mul_(1 + 1e-10)
+    weights = torch.linalg.solve_ex(gram, torch.ones_like(gram[0])).result
+    return (weights / weights.sum()).to(stack) @ torch.stack(points)

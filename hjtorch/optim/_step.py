@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from hjtorch.optim._problem import Problem
+from torch import Tensor
+
+from hjtorch.optim._bounds import Box
+from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import State
 
 
@@ -10,7 +13,19 @@ class Step:
     """One step. `shared` and `states` are replaced, never changed, so the caller can discard them."""
 
     def __init__(
-        self, problem: Problem, settings: dict[str, Any], shared: State, states: list[State]
+        self,
+        objective: Objective,
+        settings: dict[str, Any],
+        shared: State,
+        states: list[State],
+        box: Box | None,
     ) -> None:
-        self.problem, self.space, self.ranks = problem, problem.space, problem.ranks
-        self.settings, self.shared, self.states = settings, dict(shared), states
+        self.objective, self.space, self.ranks = objective, objective.space, objective.ranks
+        self.settings, self.shared, self.states, self.box = settings, dict(shared), states, box
+
+    def _read(self, key: str) -> Tensor:
+        """One entry of every parameter's state, as a flat vector with zeros where it is missing."""
+        return self.space.join([state.get(key) for state in self.states])
+
+    def _write(self, key: str, vector: Tensor) -> None:
+        self.states = [s | {key: v} for s, v in zip(self.states, self.space.views(vector), strict=True)]

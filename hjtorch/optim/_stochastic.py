@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.optim import _soap
-from hjtorch.optim._report import StepReport
+from hjtorch.optim._report import PreconditionerName, StepReport
 from hjtorch.optim._step import Step
 
 CURVATURE_DECAY = 0.9
@@ -23,50 +23,59 @@ WINDOW = 0.1  # the averaged iterate looks back over about this fraction of the 
 
 class StochasticStep(Step):
     def take(self, start: Tensor) -> StepReport:
-        space, problem, every = self.space, self.problem, self.settings["curvature_every"]
+        space, objective, every = self.space, self.objective, self.settings["curvature_every"]
         step = self.shared.get("step", 0) + 1
         measure = every > 0 and (step <= 2 * every or step % every == 0)
-        problem.find_outputs = self.settings["convexify"]
-        weights = start
-        if self.settings["average"]:
-            space.write(weights := start + self._read("lead"))
-        loss, gradient, used = problem.start("quadratic" if measure else None)
+        objective.gauss_newton = "all" if self.settings["convexify"] else "none"
+        weights = start + self._read("lead") if self.settings["average"] else start
+        if self.box:
+            start, weights = self.box.project(start), self.box.project(weights)
+        if weights is not start:
+            space.write(weights)
+        loss, gradient, used = objective.start(weights, "quadratic" if measure else None)
         momentum = gradient.lerp(self._read("momentum"), space.spread(space.option("momentum")))
-        direction = self.ranks.agree(self._precondition(gradient, momentum, used))
+        if self.box:
+            free = ~self.box.blocks(weights, -momentum)
+            direction = self._precondition(gradient, momentum * free, used) * free
+        else:
+            direction = self._precondition(gradient, momentum, used)
+        direction = self.ranks.agree(direction)
 
         scalars = [loss, torch.linalg.vector_norm(gradient), momentum @ direction]
-        numbers = self.ranks.numbers(*scalars, *([problem.quadratic(direction)] if measure else []))
+        numbers = self.ranks.numbers(*scalars, *([objective.quadratic(direction)] if measure else []))
         if math.isfinite(sum(numbers[:3])) and not math.isfinite(numbers[-1]):
-            problem.differences = True  # the second derivative of ‖w‖ at 0, say
-            numbers[3:] = self.ranks.numbers(problem.quadratic(direction))
-        report = StepReport("ok", numbers[0], numbers[1], cg_iterations=1, cg_exit="iteration cap")
+            objective.differences = True  # the second derivative of ‖w‖ at 0, say
+            numbers[3:] = self.ranks.numbers(objective.quadratic(direction))
+        given = self.settings["preconditioner"]
+        name: PreconditionerName | None = "soap" if given == "auto" else None if given is None else "custom"
+        report = StepReport(
+            "ok", numbers[0], numbers[1], cg_iterations=1, cg_exit="iteration cap", preconditioner=name
+        )
         if not math.isfinite(sum(numbers)):
             return replace(report, status="not finite")
-        if report.gradient_norm == 0 or numbers[2] <= 0:
+        if report.gradient_norm == 0 or (numbers[2] <= 0 and not self.box):
+            space.write(start)
             return replace(report, status="converged")
 
         self.shared["step"] = step
-        size = self._step_size(abs(report.loss), *numbers[2:]) if every else 1.0
+        size = 0.0 if numbers[2] <= 0 else self._step_size(abs(report.loss), *numbers[2:]) if every else 1.0
         rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
         if any(decays := space.option("weight_decay")):
             shrinks = (min(rate * decay, MAX_SHRINK) for rate, decay in zip(rates, decays, strict=True))
             weights = weights * space.spread([1 - shrink for shrink in shrinks])
         weights = weights - space.spread(rates) * direction
+        if self.box:
+            weights = self.box.project(weights)
         self._write("momentum", momentum)
         if self.settings["average"]:
-            problem.update_statistics(start)  # the average is the model that will be evaluated
+            objective.update_statistics(start)  # the average is the model that will be evaluated
             pull = 1 / (1 + WINDOW * (step - 1))
             average = start.lerp(weights, space.spread([pull * u for u in used]))
+            average = self.box.project(average) if self.box else average
             self._write("lead", weights - average)
             weights = average
         space.write(weights)
         return replace(report, step_size=size)
-
-    def _read(self, key: str) -> Tensor:
-        return self.space.join([state.get(key) for state in self.states])
-
-    def _write(self, key: str, vector: Tensor) -> None:
-        self.states = [s | {key: v} for s, v in zip(self.states, self.space.views(vector), strict=True)]
 
     def _precondition(self, gradient: Tensor, momentum: Tensor, used: list[bool]) -> Tensor:
         space, preconditioner = self.space, self.settings["preconditioner"]

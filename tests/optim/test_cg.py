@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hjtorch.optim import _cg, _probing
-from hjtorch.optim._cg import conjugate_gradients, shift
+from hjtorch.optim._cg import conjugate_gradients
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._space import Space
 
@@ -36,13 +36,6 @@ def test_still_solves_when_the_directions_do_not_fit(monkeypatch):
     assert len(solution.directions) == 4
 
 
-def test_shift_solves_the_more_damped_system():
-    a, b = positive_definite(10, 3), torch.randn(10, dtype=torch.float64)
-    torch.testing.assert_close(
-        shift(solve(a, b), b, 0.1).step, torch.linalg.solve(a + 0.1 * torch.eye(10, dtype=a.dtype), b)
-    )
-
-
 def test_negative_curvature_exits_downhill():
     a, b = torch.diag(torch.tensor([3.0, 1.0, -1.0])), torch.ones(3)
     solution = solve(a, b)
@@ -56,5 +49,11 @@ def test_probing_learns_a_kronecker_product():
     states, b = [{}], torch.randn(96, dtype=torch.float64)
     for seed in range(5):
         states = _probing.probe(a.mv, space, states, seed)
-    learnt = solve(a, b, precondition=_probing.inverse(space, states, 0.0), tolerance=1e-3, remember=False)
+    learnt = solve(
+        a,
+        b,
+        precondition=_probing.inverse(space, states, 0.0, torch.ones_like(b)),
+        tolerance=1e-3,
+        remember=False,
+    )
     assert learnt.iterations < solve(a, b, tolerance=1e-3, remember=False).iterations / 4

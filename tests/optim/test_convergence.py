@@ -71,7 +71,7 @@ def test_damping_returns_when_the_problem_changes():
     fresh = copy.deepcopy(model)
     expected = train(HessianFree(fresh.parameters()), closure_for(fresh, x, y), 4)[-1]
     optimizer.step(closure_for(model, x, y))
-    assert optimizer.last_step.damping >= 0.1 * optimizer.last_step.gradient_norm
+    assert optimizer.last_step.damping >= 0.01 * optimizer.last_step.gradient_norm
     assert train(optimizer, closure_for(model, x, y), 3)[-1] < 2 * expected
 
 

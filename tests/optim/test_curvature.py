@@ -7,19 +7,21 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.functional import hessian, jacobian
 
-from hjtorch.optim._closure import Habits
-from hjtorch.optim._problem import Problem
+from hjtorch.optim._closure import Cache
+from hjtorch.optim._misuse import OutsideGradients
+from hjtorch.optim._objective import Objective
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._space import Space
 from tests.optim.problems import both_curvatures, closure_for, flat, regression
 
 
-def problem_for(params, closure, need, find=False, differences=False, separate=False):
-    space = Space([{"params": list(params), "lr": 1}])
-    problem = Problem(closure, (lambda: closure()) if separate else None, space, Ranks(None, space), Habits())
-    problem.find_outputs, problem.differences = find, differences
+def objective_for(params, closure, need, find=False, differences=False, separate=False):
+    space, closures = Space([{"params": list(params), "lr": 1}]), [closure]
+    others = [lambda: closure()] if separate else closures
+    objective = Objective(closures, others, Ranks(None, space), Cache(), OutsideGradients())
+    objective.gauss_newton, objective.differences = "all" if find else "none", differences
     with torch.no_grad():
-        return problem, problem.start(need)[1]
+        return objective, objective.start(space.read(), need)[1]
 
 
 def as_function(model, x):
@@ -45,11 +47,11 @@ def check(params, closure, matrix, tolerance=1e-10, **options):
     params = list(params)
     before, v = flat(params), torch.randn(len(matrix), dtype=torch.float64)
     with torch.no_grad():
-        product = problem_for(params, closure, "products", **options)[0].product(v)
-        problems = [
-            problem_for(params, closure, "quadratic", separate=s, **options)[0] for s in (False, True)
-        ]
-        quadratics = [problem.quadratic(v) for problem in problems]  # reverse mode, then forward
+        product = objective_for(params, closure, "products", **options)[0].product(v)
+        objectives = (
+            objective_for(params, closure, "quadratic", separate=s, **options)[0] for s in (False, True)
+        )
+        quadratics = [objective.quadratic(v) for objective in objectives]  # reverse mode, then forward
     scale = tolerance * (matrix @ v).abs().max().item()
     torch.testing.assert_close(product, matrix @ v, rtol=0, atol=scale)
     torch.testing.assert_close(quadratics, [v @ matrix @ v] * 2, rtol=0, atol=scale * len(v))
@@ -78,9 +80,12 @@ def test_products_match_dense_matrices(name, gauss_newton, differences):
 
     outputs, w = as_function(model, x), flat(params)
     matrix = dense(outputs, lambda z, v: LOSSES[name](z, y, v), w, gauss_newton)
+    if name == "learnt noise" and gauss_newton and not differences:  # The product of the terms is linearised.
+        error, weight = F.mse_loss(outputs(w), y), w[0].exp()
+        matrix = dense(outputs, lambda z, v: weight * F.mse_loss(z, y) + error * v[0].exp(), w, True)
     check(params, closure, matrix, 1e-7 if differences else 1e-10, differences=differences)
     gradient = jacobian(lambda v: LOSSES[name](outputs(v), y, v), w)
-    torch.testing.assert_close(problem_for(params, closure, "products")[1], gradient)
+    torch.testing.assert_close(objective_for(params, closure, "products")[1], gradient)
 
 
 @pytest.mark.parametrize("name", ["squares", "cross-entropy", "penalised"])

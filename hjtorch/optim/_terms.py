@@ -1,0 +1,231 @@
+"""Finding the convex terms of a loss in its autograd graph, however they are spelt.
+
+Gauss-Newton cuts the graph into a model and a convex function of the model's outputs. The search goes down
+from the loss and classifies each operation by differentiating it, so it needs no list of operations. Any cut
+gives the right gradient: a poor one costs only time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from hjtorch.optim._graph import Edge, edge_of, independent, pull_back, pull_back_recording, trained_inputs
+from hjtorch.optim._space import Vectors
+
+LOOKAHEAD = 4  # operations below a convex one that may belong to the same term, as in sqrt(sum(r * r)) ** 2
+
+
+@dataclass
+class Terms:
+    cuts: list[Edge] = field(default_factory=list)  # the arguments of the convex terms
+    norms: list[Edge] = field(default_factory=list)  # those of them whose term is a Euclidean norm
+    outer: list[Node] = field(default_factory=list)  # functions of squares, as in log(mse), to be linearised
+    direct: list[int] | None = None  # the parameters that reach the loss past the cuts, if that is known
+    diagonal: bool = False  # whether every term is a weighted sum of squares
+    given: bool = False  # whether the closure's outputs can serve as the cuts: none is a term of the loss
+    least_squares: bool = False  # whether every term is a square or a norm
+
+    @property
+    def reweighted(self) -> bool:
+        """Whether the weights of the squares change with the residuals."""
+        return bool(self.norms or self.outer)
+
+
+class Function:
+    """⟨upstream, top⟩ as a function of `inputs`, and what a few of its derivatives show about it."""
+
+    def __init__(self, top: Edge, upstream: Tensor, inputs: Sequence[Edge]) -> None:
+        with independent(inputs):
+            slopes, recorded = pull_back_recording([top], inputs, [upstream])
+        self.slopes = {edge: slope for edge, slope in zip(inputs, slopes, strict=True) if slope is not None}
+        self.inputs = list(self.slopes)
+        self.vectors = Vectors([*self.slopes.values()] or [upstream])
+        self.tolerance = self.vectors.epsilon**0.5
+        self.linear, self.convex, self.piecewise = recorded, False, False
+        if any(slope.requires_grad for slope in self.slopes.values()):
+            try:
+                self._classify()
+            except RuntimeError:  # It has no second derivative.
+                self.linear = False
+
+    def _differentiate(self, ys: Sequence[Tensor | None], v: Tensor, graph: bool = False) -> list:
+        with independent(self.inputs):
+            return list(pull_back(ys, self.inputs, self.vectors.split(v), graph=graph))
+
+    def _hessian(self, v: Tensor) -> Tensor:
+        return self.vectors.join(self._differentiate([*self.slopes.values()], v)) / self.scale
+
+    def _classify(self) -> None:
+        self.probe = v = self.vectors.random(0)
+        self.second = self._differentiate([*self.slopes.values()], v, graph=True)
+        self.linear = all(part is None for part in self.second)
+        if self.linear:
+            return
+        image = self.vectors.join(self.second).detach().nan_to_num(0, 0, 0)
+        self.scale = image.abs().max().item()
+        if not self.scale:
+            self.linear = self.piecewise = True
+            return
+        self.image = image / self.scale
+        suspect = v * (v * self.image < 0)  # If the Hessian is diagonal, these are its negative entries.
+        lowest = min(v @ self.image, suspect @ self._hessian(suspect).nan_to_num(0, 0, 0))
+        self.convex = bool(lowest >= -self.tolerance * (v * self.image).abs().sum())
+
+    def _negligible(self, difference: Tensor, beside: Tensor) -> bool:
+        return bool(difference.abs().max() <= self.tolerance * beside.abs().max())
+
+    @cached_property
+    def _slope(self) -> Tensor:
+        return self.vectors.join([*self.slopes.values()]).detach() / self.scale
+
+    @cached_property
+    def diagonal(self) -> bool:
+        return self._negligible(
+            self._hessian(torch.ones_like(self.probe)) * self.probe - self.image, self.image
+        )
+
+    @cached_property
+    def square(self) -> bool:
+        """Whether it is convex and its third and fourth derivatives are zero."""
+        derivative, length = self.second, self._slope.abs().max() if self.convex else 0
+        for order in (1, 2) * self.convex:
+            try:
+                derivative = self._differentiate(derivative, self.probe, graph=True)
+            except RuntimeError:
+                return False
+            values = self.vectors.join(derivative).detach().nan_to_num(0, 0, 0) / self.scale
+            if not self._negligible(values * length**order, self.image):
+                return False
+        return self.convex
+
+    @cached_property
+    def norm(self) -> bool:
+        """Whether its Hessian is a multiple of the projection that removes the gradient, like that of ‖r‖."""
+        if not (self.convex and len(self.inputs) == 1):
+            return False
+        unit = self._slope / self._slope.norm()
+        projected = self.probe - unit * (unit @ self.probe)
+        multiple = (self.image @ projected) / (projected @ projected)
+        return self._negligible(self.image - multiple * projected, self.image)
+
+
+class _Search:
+    def __init__(self, loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+        self.below = trained_inputs([edge_of(loss)], params)
+        self.given = {edge_of(z) for z in outputs}
+        self.linear: dict[Edge, bool] = {}
+
+    def _inputs(self, edge: Edge) -> list[Edge]:
+        return list(dict.fromkeys(self.below[edge[0]].values()))
+
+    def run(self, loss: Tensor) -> Terms:
+        terms, root = Terms(least_squares=True, diagonal=True), edge_of(loss)
+        pending, opened = [(root, torch.ones_like(loss))] * (root[0] in self.below), dict[Edge, list[Edge]]()
+        squares, convex, nonlinear, kinks = set[Edge](), set[Edge](), list[Edge](), list[Edge]()
+        while pending:
+            edge, upstream = pending.pop()
+            if edge in opened:
+                continue
+            upstream = upstream if upstream.any() else torch.ones_like(upstream)  # A weight may be 0 for now.
+            function, opened[edge] = Function(edge, upstream, self._inputs(edge)), []
+            if not function.linear and (term := self._term(edge, upstream, function)):
+                cuts = [] if self._is_penalty(edge, upstream, term) else term.inputs
+                terms.cuts += [cut for cut in cuts if self.below[cut[0]]]
+                terms.norms += cuts * term.norm
+                convex.add(edge)
+                squares.update([edge] * (term.square or term.norm))
+                terms.least_squares &= edge in squares
+                terms.diagonal = terms.diagonal and term.square and term.diagonal
+                continue
+            # The loss rises with each of its terms, so an input with a negative slope is part of the model.
+            slopes = {e: s.detach() for e, s in function.slopes.items()}
+            opened[edge] = [e for e, s in slopes.items() if function.linear or not (s.real < 0).any()]
+            terms.least_squares &= len(opened[edge]) == len(slopes) > 0
+            pending += [(e, slopes[e]) for e in opened[edge]]
+            nonlinear += [edge] * (not function.linear)
+            kinks += [e for e in slopes if function.piecewise and self.below[e[0]]]
+
+        order = {node: i for i, node in enumerate(self.below)}
+        for edge in sorted(opened, key=lambda edge: order[edge[0]]):
+            for group in squares, convex:
+                if not group.isdisjoint(opened[edge]):
+                    group.add(edge)
+        terms.outer = [edge[0] for edge in nonlinear if edge in squares]
+        # Beside convex terms, a term with no curvature is cut too: at an output, or at a kink as in |r|.
+        if terms.cuts or (kinks and self.given):
+            terms.cuts += [e for e in opened if (e in self.given or e in kinks) and e not in convex]
+        terms.given = bool(self.given) and self.given.isdisjoint(convex)
+        terms.cuts = list(dict.fromkeys(terms.cuts))
+        terms.least_squares &= bool(terms.cuts)
+        terms.diagonal &= terms.least_squares
+        return terms
+
+    def _term(self, edge: Edge, upstream: Tensor, function: Function) -> Function | None:
+        """The convex term that ends in this nonlinear operation, if there is one."""
+        if len(function.inputs) > 1 and (source := self._common_source(function)):
+            function = Function(edge, upstream, [source])
+        if not function.convex and not any((slope.real < 0).any() for slope in function.slopes.values()):
+            return None  # It rises with its inputs, which may be terms themselves.
+        if not function.square and (outputs := self._given_below(edge)):
+            return Function(edge, upstream, outputs)
+        if not function.convex:
+            return None
+        last = function
+        for _ in range(LOOKAHEAD):
+            if len(last.inputs) != 1 or not self.below[last.inputs[0][0]] or function.norm:
+                break
+            ((top, slope),) = last.slopes.items()
+            last = Function(top, slope.detach(), self._inputs(top))
+            if len(last.inputs) > 1 and not last.linear and (source := self._common_source(last)):
+                last = Function(top, slope.detach(), [source])
+            if (last.piecewise or not last.linear) and len(last.inputs) == 1:
+                longer = Function(edge, upstream, last.inputs)
+                if longer.square and longer.diagonal if function.square else longer.convex:
+                    return longer
+        return function
+
+    def _common_source(self, function: Function) -> Edge | None:
+        """The one tensor of which all inputs are linear functions, as in (weight * r) * r."""
+        chains = []
+        for edge, slope in function.slopes.items():
+            chains.append([edge])
+            while len(inputs := self._inputs(edge)) == 1:
+                step = Function(edge, slope.detach(), inputs)
+                if not (step.linear and step.slopes):
+                    break
+                ((edge, slope),) = step.slopes.items()
+                chains[-1].append(edge)
+        return next((edge for edge in chains[0] if all(edge in chain for chain in chains)), None)
+
+    def _given_below(self, top: Edge) -> list[Edge]:
+        """The closure's outputs below this edge, if there are any, and the parameters that bypass them."""
+        found, pending, seen = [], self._inputs(top) if self.given else [], set()
+        while pending:
+            if (edge := pending.pop()) not in seen:
+                seen.add(edge)
+                found += [edge] * (edge in self.given or not self.below[edge[0]])
+                pending += self._inputs(edge) * (edge not in self.given)
+        return found if self.given.intersection(found) else []
+
+    def _is_penalty(self, edge: Edge, upstream: Tensor, term: Function) -> bool:
+        """Whether the term is a sum of squares of single weights, as in ‖w − w₀‖², and so needs no cut."""
+        pending, leaves = [*term.slopes.items()], []
+        for _ in range(LOOKAHEAD):
+            leaves += [top for top, _ in pending if not self.below[top[0]]]
+            steps = [Function(top, s.detach(), self._inputs(top)) for top, s in pending if self.below[top[0]]]
+            if not all(step.linear for step in steps):
+                return False
+            pending = [item for step in steps for item in step.slopes.items()]
+        if pending or not term.square:
+            return False
+        whole = Function(edge, upstream, list(dict.fromkeys(leaves)))
+        return whole.square and whole.diagonal
+
+
+def find_terms(loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor]) -> Terms:
+    """The terms of a loss. The closure's `outputs` mark where a term that is not a square begins."""
+    return _Search(loss, outputs, params).run(loss)

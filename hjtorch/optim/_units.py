@@ -1,0 +1,55 @@
+"""A unit for each parameter, so that the damping λ ‖δ / units‖² does not depend on the user's units.
+
+The evidence is each parameter's size, and its *length* 1 / √G_jj: how far it must move to change the loss.
+"""
+
+import torch
+from torch import Tensor
+
+from hjtorch.optim._space import Operator, Space
+
+SPREAD = 30  # A network's weights differ by up to this factor for reasons other than their units.
+ROUNDS = 6  # of equilibration; each takes the square root of the imbalance
+MOST_SHORTENING = 1e6  # of a unit, for a guess that may be far too small
+
+
+def network_units(lengths: Tensor, weights: Tensor, spread: float = SPREAD) -> Tensor:
+    """1, except for parameters whose length and size agree that they are in other units than the rest.
+
+    A network trains far better with one unit for all its weights than with their lengths as units.
+    """
+    sizes = weights.abs()
+    by_length = lengths / lengths.where(lengths.isfinite(), torch.nan).nanmedian()
+    by_size = (sizes / sizes.where(sizes > 0, torch.nan).nanmedian()).where(sizes > 0, by_length)
+    units = by_size.clamp(by_length.clamp_max(1), by_length.clamp_min(1))
+    return units.where(units.isfinite() & (units > 0) & ((units > spread) | (units < 1 / spread)), 1)
+
+
+def constant_units(lengths: Tensor, weights: Tensor, gradient: Tensor, earlier: Tensor | None) -> Tensor:
+    """For a few parameters: the shortest lengths so far (Moré, 1978), limited by the first guesses.
+
+    Without the limit, a parameter that hardly matters yet would be thrown far away by the first steps.
+    """
+    units = own_units(lengths, weights)
+    if earlier is not None:
+        return earlier.minimum(units.where(lengths.isfinite(), earlier))
+    reach = (
+        (gradient * units).abs().max()
+    )  # the longest step, in its units, that one parameter would take alone
+    limit = (weights.abs() / (3 * reach)).where(weights != 0, torch.inf)
+    return limit.clamp(units / MOST_SHORTENING, units)
+
+
+def own_units(lengths: Tensor, weights: Tensor) -> Tensor:
+    """The lengths. A parameter with no curvature has none, and gets its size or 1."""
+    return lengths.where(lengths.isfinite() & (lengths > 0), weights.abs().where(weights != 0, 1))
+
+
+def measure_lengths(product: Operator, space: Space) -> Tensor:
+    """Lengths under which every row of G has a norm near 1, from products with random signs."""
+    lengths = torch.ones(space.size, dtype=space.dtype, device=space.device)
+    for seed in range(ROUNDS):
+        a, b = (lengths * product(lengths * space.random(2 * seed + i).sign()) for i in range(2))
+        norms = a.hypot(b)
+        lengths = lengths / norms.where(norms > 0, 1).sqrt()
+    return lengths.where(norms > 0, torch.inf)

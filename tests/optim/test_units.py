@@ -1,0 +1,110 @@
+"""Results do not depend on the units of the parameters or of the loss, and "converged" means stationary."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hjtorch.optim import HessianFree
+from tests.optim.problems import closure_for, regression, train
+
+pytestmark = pytest.mark.filterwarnings("error:HessianFree")
+F64 = torch.float64
+
+
+def decays():
+    s, true = torch.linspace(0, 4, 50, dtype=F64), torch.tensor([3, 0.4, 1, 3], dtype=F64)
+
+    def law(w):
+        return w[0] * (-s / w[1]).exp() + w[2] * (-s / w[3]).exp()
+
+    return lambda w: (law(w) - law(true)).square().sum(), torch.tensor([1, 0.2, 2, 1.5], dtype=F64), true
+
+
+def gamma_likelihood():
+    x = torch.distributions.Gamma(3.0, 2.0).sample((200,)).double()
+    shape = torch.tensor(3.0, dtype=F64)
+    for _ in range(20):  # Newton's method on the likelihood equation
+        excess = shape.log() - shape.digamma() - x.mean().log() + x.log().mean()
+        shape = shape - excess / (1 / shape - shape.polygamma(1))
+    best = torch.stack([shape, shape / x.mean()])
+    return lambda w: -torch.distributions.Gamma(w[0], w[1]).log_prob(x).mean(), torch.ones_like(best), best
+
+
+def linear(count=50):
+    a, b = torch.randn(150, count, dtype=F64) + 1, torch.randn(150, dtype=F64)
+    return (
+        lambda w: (a @ w - b).square().mean(),
+        torch.randn(count, dtype=F64),
+        torch.linalg.lstsq(a, b).solution,
+    )
+
+
+def softmax():
+    x, best = torch.randn(100, 20, dtype=F64), torch.randn(40, dtype=F64) / 4
+
+    def logits(w):
+        return F.pad(x @ w.view(20, 2), (1, 0))
+
+    return lambda w: F.cross_entropy(logits(w), logits(best).softmax(1)), torch.randn(40, dtype=F64) / 4, best
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("make", [decays, gamma_likelihood, linear, softmax])
+def test_rescaling_and_shifting_parameters_and_loss(make, seed, device):
+    torch.manual_seed(seed)
+    loss, start, best = make()
+    scale, shift = 10 ** (torch.rand_like(start) * 24 - 12), torch.randn_like(start) * [0, 3, 1000][seed]
+    gain, offset = 10 ** (torch.rand(()).item() * 40 - 20), [0, 1e6, -10][seed]
+    v = ((start + shift) * scale).to(device).requires_grad_()
+    optimizer = HessianFree([v])
+    train(optimizer, lambda: (gain * (loss(v.cpu() / scale - shift) + offset)).to(device), 60)
+    assert optimizer.last_step.status == "converged"
+    torch.testing.assert_close(v.detach().cpu() / scale - shift, best, rtol=0, atol=1e-7)
+
+
+def test_a_few_parameters_take_the_same_steps_in_any_units():
+    (loss, start, _), scale = decays(), torch.tensor([1e5, 1e-7, 1e-19, 1e11], dtype=F64)
+    w, v = start.clone().requires_grad_(), (start * scale).requires_grad_()
+    expected = train(HessianFree([w]), lambda: loss(w), 6)
+    assert train(HessianFree([v]), lambda: loss(v / scale), 6) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("memory", [1e9, 0], ids=["factor", "CG"])
+@pytest.mark.parametrize("unit", [1e-9, 1e11])
+def test_a_constant_beside_a_network_may_have_any_unit(unit, memory):
+    model, x, y = regression()
+    k = torch.tensor(unit, dtype=F64, requires_grad=True)
+    optimizer = HessianFree([*model.parameters(), k], max_memory=memory)
+    train(optimizer, lambda: F.mse_loss(model(x), y) + F.mse_loss(k / unit * model(x), 3 * y), 25)
+    assert k.item() / unit == pytest.approx(3, rel=1e-3) and F.mse_loss(model(x), y) < 1e-3
+
+
+def test_float32_constants_whose_squares_overflow():
+    s, w = torch.linspace(0, 1, 30), torch.tensor([1e-23, 3e22], requires_grad=True)
+    train(HessianFree([w]), lambda: F.mse_loss(w[0] * 1e23 * (-s * w[1] / 1e22).exp(), 2 * (-s).exp()), 30)
+    assert w.tolist() == pytest.approx([2e-23, 1e22], rel=1e-5, abs=0)
+
+
+def test_a_minimum_where_gauss_newton_has_no_curvature_is_converged():
+    w = torch.tensor([1.0, 2.0], dtype=F64, requires_grad=True)
+    optimizer = HessianFree([w])
+    train(optimizer, lambda: (w[0] ** 2 + 1) ** 2 + (w[1] - w[0] - 1) ** 2, 60)
+    assert optimizer.last_step.status == "converged" and w.tolist() == pytest.approx([0, 1], abs=1e-6)
+
+
+def test_a_wrong_gradient_is_not_called_converged():
+    w = torch.ones(3, dtype=F64, requires_grad=True)
+    optimizer = HessianFree([w])
+    with pytest.warns(RuntimeWarning, match="gradient is wrong"):
+        optimizer.step(lambda: (w - 2 * w.detach() + 3).square().sum())
+    assert optimizer.last_step.status == "line search failed"
+
+
+def test_a_converged_step_is_cheap_and_ends_when_the_data_change():
+    model, (_, x, y) = nn.Linear(3, 2).double(), regression()
+    optimizer = HessianFree(model.parameters())
+    train(optimizer, closure_for(model, x, y), 20)
+    assert (optimizer.last_step.status, optimizer.last_step.evaluations) == ("converged", 1)
+    optimizer.step(closure_for(model, x, y + 1e-3))
+    assert optimizer.last_step.status == "ok"
