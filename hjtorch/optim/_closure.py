@@ -54,6 +54,9 @@ class Cache:
         return self._traits.get(key) or self._traits.setdefault(key, Traits())
 
 
+Habits = Cache  # An optimiser that version 0.1 saved whole holds an empty one under this name.
+
+
 class _Interceptor(TorchFunctionMode):
     """Notes the loss in place of `loss.backward()`, so that its graph lives on, and finds random generators.
 

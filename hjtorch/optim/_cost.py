@@ -19,6 +19,7 @@ USUAL_HEIGHT = 1024  # that a sketch grows to, by which its first use is judged
 ROWS_PER_RANK = (
     4  # A sketch has this many rows for each direction in which the curvature exceeds the damping.
 )
+MIN_COLUMNS, MAX_COLUMNS = 64, 512
 WORTH = 1.0  # in steps by CG, of a step by a factor
 
 
@@ -48,7 +49,8 @@ class Survey(NamedTuple):
 class Costs:
     def __init__(self, survey: Survey, width: int) -> None:
         self.residuals, self.width = sum(survey.residuals), width
-        self.one_pass = 5e-6 * survey.nodes + 0.7e-9 * survey.work * math.sqrt(width)
+        self.arithmetic = 0.7e-9 * survey.work * math.sqrt(width)  # of a pass through the graph
+        self.one_pass = 5e-6 * survey.nodes + self.arithmetic
         self.colours = self.residuals / max(1, survey.points)
 
     def by_cg(self, iterations: int) -> float:
@@ -70,6 +72,10 @@ class Costs:
         if fits == self.residuals and (fits <= 2 * wanted or self.algebra(fits) <= 20 * self.one_pass):
             return fits
         return min(wanted, fits) if fits >= MIN_HEIGHT else 0
+
+    def columns(self, iterations: int) -> int:
+        """How many of the Jacobian's columns are worth computing by forward derivatives, all in one pass."""
+        return int(min(MAX_COLUMNS, max(MIN_COLUMNS, 2 * self.by_cg(iterations) / self.arithmetic)))
 
     def pays(self, height: int, iterations: int) -> bool:
         judged = max(height, min(self.residuals, USUAL_HEIGHT))

@@ -50,7 +50,7 @@ class Factor:
         """
         self.free, self.lower = free, shift[:0]  # The last factor is freed first.
         shift = shift.maximum(EPSILON**2 * self.diagonal)
-        shift = shift.where(shift > 0, 1)
+        self.shift = shift = shift.where(shift > 0, 1)
         if self.dual:
             self.inverse = 1 / shift if free is None else free / shift
             system, chunk = (
@@ -88,6 +88,16 @@ class Factor:
         y = torch.zeros_like(self.inverse) if q is None else self.inverse * q
         left = -(a @ y) if r is None else r if q is None else r - a @ y
         return y + self.inverse * (self._substitute(left) @ a)
+
+    def solve_accurately(self, r: Tensor | None, q: Tensor) -> Tensor:
+        """x, with a step of iterative refinement in the dual form, whose rounding errors E⁻¹ magnifies."""
+        x, a = self.solve(r, q), self.matrix
+        if not self.dual:
+            return x
+        left = (-(a @ x) if r is None else r - a @ x) @ a + q - self.shift * x
+        change = self.solve(None, left)
+        size = (left @ change) / ((a @ change).square().sum() + change @ (self.shift * change))
+        return x + size.nan_to_num(0, 0, 0) * change
 
     def random_residuals(self, seed: int) -> Tensor:
         """A standard normal r, the same on every rank."""

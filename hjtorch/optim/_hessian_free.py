@@ -24,6 +24,7 @@ from hjtorch.optim._stochastic import StochasticStep
 Closures = Closure | list[Closure] | tuple[Closure, ...]
 Bound = float | Tensor | None
 
+MAX_MEMORY = 8e8
 _PER_GROUP = ("lr", "weight_decay", "momentum", "bounds")
 _RULES = {
     "lr": ("finite and at least 0", lambda x: 0 <= x < math.inf),
@@ -100,7 +101,7 @@ class HessianFree(torch.optim.Optimizer):
         process_group: "dist.ProcessGroup | None" = None,
         damping: float = 0.1,
         max_cg: int = 250,
-        max_memory: float = 8e8,
+        max_memory: float = MAX_MEMORY,
         momentum: float = 0.9,
         trust: float | None = None,
         curvature_every: int = 1,
@@ -132,7 +133,10 @@ class HessianFree(torch.optim.Optimizer):
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({name: value for name, value in state.items() if name != "_habits"})
+        for options in self.defaults, *self.param_groups:  # Version 0.1 had neither.
+            options.setdefault("bounds", None)
+            options.setdefault("max_memory", MAX_MEMORY)
         self._cache, self._edits, self._outside = Cache(), Edits(), OutsideGradients()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

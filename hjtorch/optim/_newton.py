@@ -101,7 +101,9 @@ class NewtonStep(Step):
         """The Jacobian if it pays and passes its check. Otherwise G itself, for a few parameters."""
         shared, objective, few = self.shared, self.objective, self.space.size <= FEW
         root, self.crowded = None, False
-        if shared["step"] >= shared.get("next_jacobian", 0):
+        if shared["step"] >= shared.get("next_jacobian", 0) and (
+            few or self.settings["max_cg"] >= QUICK_SOLVE
+        ):
             survey = Survey.of(objective)
             costs, wanted = Costs(survey, self.space.size), shared.get("sketch_height", 0)
             height = costs.height(wanted, self.settings["max_memory"])
@@ -110,7 +112,7 @@ class NewtonStep(Step):
                 iterations = self.settings["max_cg"]
             if height and (few or costs.pays(height, iterations)):
                 root = jacobian_root(
-                    objective, survey.residuals, height, max(2 * FEW, iterations), shared["step"]
+                    objective, survey.residuals, height, costs.columns(iterations), shared["step"]
                 )
                 self.crowded = height < costs.residuals and wanted > 2 * height
                 if root is None:

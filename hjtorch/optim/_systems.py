@@ -59,7 +59,7 @@ class FactoredSystem:
         r, q = self.root.residuals, self.remainder
         if step is not None:
             r, q = self.matrix @ step if r is None else r + self.matrix @ step, q + self.shift * step
-        return -self.factor.solve(r, q)
+        return -self.factor.solve_accurately(r, q)
 
     def correction(self, step: Tensor, straight: Tensor, size: float) -> Tensor:
         assert self.root.residuals is not None

@@ -158,7 +158,7 @@ class _Search:
         # Beside convex terms, a term with no curvature is cut too: at an output, or at a kink as in |r|.
         if terms.cuts or (kinks and self.given):
             terms.cuts += [e for e in opened if (e in self.given or e in kinks) and e not in convex]
-        terms.given = bool(self.given) and self.given.isdisjoint(convex)
+        terms.given = bool(self.given) and self.given.isdisjoint(convex) and not terms.outer
         terms.cuts = list(dict.fromkeys(terms.cuts))
         terms.least_squares &= bool(terms.cuts)
         terms.diagonal &= terms.least_squares
