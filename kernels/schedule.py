@@ -77,7 +77,8 @@ class Launch(NamedTuple):
             signature = dict(zip(names, types + ["constexpr"] * len(self.constants), strict=True))
             constants = dict(zip(names[len(types) :], map(_constant, self.constants), strict=True))
             source = ASTSource(self.kernel, signature, constants, aligned)
-            options = {"num_warps": self.warps, "num_stages": self.stages}
+            # Triton's default for fusion depends on its version.
+            options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
             COMPILED[key] = triton.compile(source, target=target, options=options)
         return COMPILED[key]
 
