@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from hjtorch import __version__
-from hjtorch.cli import demo, info, mnist
+from hjtorch.cli import check, demo, info, mnist
 
-COMMANDS = {"demo": demo, "mnist": mnist, "info": info}
+COMMANDS = {"demo": demo, "mnist": mnist, "info": info, "check": check}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
