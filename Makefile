@@ -1,12 +1,14 @@
-# Each target sets up what it needs in $(VENV). To test other versions:
-#   make test VENV=.venv-2.11 PINS="torch==2.11.0 'numpy<2.4'"
+# Each target sets up what it needs in $(VENV), with the newest torch that the tests have passed on.
+# To choose another:  make test VENV=.venv-2.11 TORCH=2.11
 PYTHON ?= python3
 VENV ?= .venv
-PINS ?=
+TESTED := torch>=2.11,<2.17,!=2.12.*,!=2.13.*,!=2.15.*
+# The interpreter of Triton 3.6, which comes with torch 2.11, needs an older NumPy.
+VERSIONS := '$(if $(TORCH),torch==$(TORCH).*,$(TESTED))' $(if $(filter 2.11,$(TORCH)),'numpy<2.4') $(PINS)
 BIN := $(abspath $(VENV))/bin
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint packaging bench
+.PHONY: demo test lint packaging bench gpu
 
 demo: $(VENV)/installed
 	$(BIN)/hjtorch demo
@@ -30,13 +32,17 @@ packaging: $(VENV)/with-test,integrations
 bench: $(VENV)/with-bench
 	$(BIN)/python -m bench.layers
 
+# For options, such as a folder that holds MNIST:  make gpu ARGS="--data DIR"
+gpu: $(VENV)/with-test,bench,bench-gpu
+	$(BIN)/python -m bench.gpu $(ARGS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install -q -e . $(PINS)
+	$(BIN)/pip install -q -e . $(VERSIONS)
 	touch $@
 
 $(VENV)/with-%: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[$*]' $(PINS)
+	$(BIN)/pip install -q -e '.[$*]' $(VERSIONS)
 	touch $@ $(VENV)/installed

@@ -197,6 +197,16 @@ def report(table: Table, cases: list[Case]) -> None:
     figure.savefig(table.path.with_suffix(".png"), dpi=100, bbox_inches="tight")
 
 
+def report_bandwidth(table: Table, device: str) -> None:
+    """A problem in a million dimensions can go no faster than its operands are read."""
+    source = torch.randn(2**28, device=device)
+    bandwidth = 2 * source.nbytes / time_call(source.clone, device).median
+    for row in table.rows:
+        if (row["n"], row["name"], row["pass"]) == (10**6, "hjtorch", "forward"):
+            share = 4 * (row["points"] + row["neurons"]) * row["n"] / (row["median_ms"] / 1e3) / bandwidth
+            print(f"{row['op']} at n = 1,000,000 against a copy: {share:.0%} of {bandwidth / 1e12:.2f} TB/s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -216,12 +226,11 @@ def main() -> None:
     table = Table(f"layers-{kind}", args.device, args.output)
     if shapes is SHAPES["cuda"]:
         cases += [Case("max_plus", "bfloat16", *shape) for shape in BFLOAT16_SHAPES]
-        source = torch.randn(2**28, device=args.device)
-        seconds = time_call(source.clone, args.device).median
-        print(f"copy bandwidth: {2 * source.nbytes / seconds / 1e12:.2f} TB/s")
     for row in results(cases, args):
         table.add(**row)
     report(table, [case for case in cases if any(tuple(row.values())[:5] == case for row in table.rows)])
+    if shapes is SHAPES["cuda"]:
+        report_bandwidth(table, args.device)
 
 
 if __name__ == "__main__":
