@@ -16,6 +16,7 @@ from hjtorch._ops.backends import backend_of
 from hjtorch._ops.chunked import lay_out
 from hjtorch._ops.inputs import Inputs, Sizes, accumulator, check, fold_time, sizes_of
 from hjtorch._ops.recording import NOTHING, recorded_by
+from hjtorch._torch_private import exporting
 
 
 def evaluate(quantity: str, x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: Any, eps: Any) -> Any:
@@ -36,7 +37,7 @@ def evaluate(quantity: str, x: Tensor, p: Tensor, gamma: Tensor, t: Any, theta: 
 def in_graph(quantity: str, *tensors: Any) -> Any:
     """A graph for torch.compile calls the registered operators. An exported one must run without them."""
     inputs = Inputs(*tensors)
-    compute = _exportable if torch.compiler.is_exporting() or is_tracing() else _through_operators
+    compute = _exportable if exporting() or is_tracing() else _through_operators
     return compute(quantity, inputs, sizes_of(inputs))
 
 
