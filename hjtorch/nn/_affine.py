@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._ops.inputs import accumulator, check_eps, check_neurons
 from hjtorch._ops.layer import evaluate
 
@@ -140,10 +141,11 @@ class MaxPlusHJ(_AffineHJ):
         return evaluate("winners", x, self.p, self.gamma, t, self.theta, None)[1]
 
 
-class _SmoothHJ(_AffineHJ):
+class _SmoothHJ(_AffineHJ, ModuleWithSettings):
     """Adds eps: a float, or with `learn_eps` the exponential of the parameter `log_eps`."""
 
     log_eps: nn.Parameter | None
+    _restored_settings = ("_eps",)
 
     def _set_eps(self, eps: float | Tensor, learn_eps: bool) -> None:
         if isinstance(eps, nn.Parameter) and not learn_eps:
@@ -170,12 +172,9 @@ class _SmoothHJ(_AffineHJ):
         if self.log_eps is not None:
             nn.init.constant_(self.log_eps, math.log(self._eps))
 
-    def get_extra_state(self) -> Tensor:
-        """A fixed eps is part of the function, so the state dict holds it, in float64 whatever the dtype."""
-        return torch.tensor(self._eps, dtype=torch.float64, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self._eps = check_eps(state.item())
+    def _add_settings_hook(self) -> None:
+        self.register_load_state_dict_pre_hook(_load_bare_eps)
+        super()._add_settings_hook()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -278,3 +277,10 @@ class ViscousHJ(_SmoothHJ):
 
 def _eps_as_float(eps: float | Tensor) -> float:
     return check_eps(eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps)
+
+
+def _load_bare_eps(layer: _SmoothHJ, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """hjtorch 0.1 saved eps itself in place of the settings. Modules saved whole refer to this by name."""
+    key = f"{prefix}_extra_state"
+    if state_dict.get(key) is not None and state_dict[key].ndim == 0:
+        layer._eps = _eps_as_float(state_dict.pop(key))

@@ -147,6 +147,24 @@ def test_copies_and_saved_state_compute_the_same(build, device):
     assert_close(copy.deepcopy(layer).to("cpu", torch.float64)(x.cpu().double(), 0.5), layer(x, 0.5), x.dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("eps", [0.3, 1e-9])
+def test_a_state_dict_in_16_bits_keeps_eps(dtype, eps):
+    saved, loaded = LogSumExpHJ(2, 3, eps=eps).half(), LogSumExpHJ(2, 3, eps=1.0)
+    loaded.load_state_dict({name: a.to(dtype) for name, a in saved.state_dict().items()})
+    assert loaded.eps == eps
+
+
+def test_a_state_dict_of_the_first_release_restores_eps():
+    """Its `_extra_state` is eps itself."""
+    model = torch.nn.Sequential(ViscousHJ(2, 3, eps=1.0))
+    state = model.state_dict() | {"0._extra_state": torch.tensor(0.3, dtype=torch.float64)}
+    for twin in model, pickle.loads(pickle.dumps(model)):
+        twin[0].eps = 1.0
+        twin.load_state_dict(state)
+        assert twin[0].eps == 0.3
+
+
 def test_on_the_meta_device(build):
     layer, x = build(3, 7, heads=2, device="meta"), torch.empty(5, 3, device="meta")
     assert layer(x, 0.5).shape == (5, 2) and layer.momentum(x).shape == (5, 2, 3)
