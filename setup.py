@@ -29,38 +29,58 @@ if X86:
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
-class BuildKernels(build_ext):
-    """Compiles kernels.cpp for each instruction set and precision, and links them all into the module."""
+class Kernels(Extension):
+    """A folder's module.cpp, with files that are compiled for each instruction set and precision.
 
-    def build_extension(self, ext: Extension) -> None:
-        def compile_kernels(name: str, bits: int) -> str:
-            entry = f"{name}_{bits}"
-            return self.compiler.compile(
-                ["csrc/kernels.cpp"],
-                output_dir=os.path.join(self.build_temp, entry),
-                macros=[("HJ_BITS", str(bits)), ("HJ_ENTRY", entry)],
-                extra_postargs=FLAGS + INSTRUCTION_SETS[name],
-            )[0]
+    `files` maps each to the start of the names of its entry points.
+    """
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = [
-                pool.submit(compile_kernels, name, bits) for name in INSTRUCTION_SETS for bits in (32, 64)
-            ]
-        ext.extra_objects = [job.result() for job in jobs]
-        super().build_extension(ext)
-
-
-setup(
-    ext_modules=[
-        Extension(
-            "hjtorch._ops._cpu",
-            ["csrc/module.cpp"],
-            depends=sorted(path.as_posix() for path in Path("csrc").glob("[a-z]*")),
+    def __init__(
+        self, name: str, folder: str, files: dict[str, str], sets: list[str], bits: list[int]
+    ) -> None:
+        super().__init__(
+            name,
+            [f"{folder}/module.cpp"],
+            depends=sorted(
+                path.as_posix() for each in {"csrc", folder} for path in Path(each).glob("[a-z]*.*")
+            ),
             define_macros=[("Py_LIMITED_API", "0x030B0000")] * STABLE_ABI + [("HJ_X86_BUILDS", "1")] * X86,
             extra_compile_args=FLAGS,
             py_limited_api=STABLE_ABI,
             optional=os.environ.get("HJTORCH_REQUIRE_CPP") != "1",
         )
+        self.builds = [
+            (f"{folder}/{file}", f"{prefix}{name}_{precision}", precision, flags)
+            for name, flags in INSTRUCTION_SETS.items()
+            if name in sets
+            for file, prefix in files.items()
+            for precision in bits
+        ]
+
+
+class BuildKernels(build_ext):
+    """Compiles each build of the kernels, and links them all into their module."""
+
+    def build_extension(self, ext: Kernels) -> None:
+        def compile_kernels(file: str, entry: str, bits: int, flags: list[str]) -> str:
+            return self.compiler.compile(
+                [file],
+                output_dir=os.path.join(self.build_temp, entry),
+                macros=[("HJ_BITS", str(bits)), ("HJ_ENTRY", entry)],
+                extra_postargs=FLAGS + flags,
+            )[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [pool.submit(compile_kernels, *build) for build in ext.builds]
+        ext.extra_objects = [job.result() for job in jobs]
+        super().build_extension(ext)
+
+
+SOLVER_FILES = {"search.cpp": "search_", "across.cpp": "across_"}
+setup(
+    ext_modules=[
+        Kernels("hjtorch._ops._cpu", "csrc", {"kernels.cpp": ""}, ["baseline", "avx2", "avx512"], [32, 64]),
+        Kernels("hjtorch._minimax._solver", "csrc/control", SOLVER_FILES, ["baseline", "avx2"], [64]),
     ],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
