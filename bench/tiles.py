@@ -58,7 +58,7 @@ def trying(section: str, key: str, tile: list[int]) -> Iterator[None]:
     with patch.dict(plan.tiles()[section], {key: tile}), patch.object(plan, "SCREEN_WORK", screen_work):
         plan.plan.cache_clear()
         cuda.schedule.cache_clear()
-        with patch.object(plan, "PLANES_WORK", 0 if key.startswith("planes") else 2**62):
+        with patch.object(plan, "HALVES_WORK", 0 if key.startswith("halves") else 2**62):
             yield
 
 

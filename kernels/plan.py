@@ -4,11 +4,11 @@ A plan's `method` is the arithmetic of the products <p, x>:
 
     fma      n <= 16. A thread owns a few points and the neurons are broadcast to it. Nothing is padded.
     dot      Tensor cores, on the operands as they are. Float32 is split into two TF32 terms.
-    planes   Tensor cores, on float32 operands already split into two float16 planes (see planes.py).
+    halves   Tensor cores, on float32 operands already split into two float16 halves (see halves.py).
 
 A `stored` plan reads its products from memory, where the `products` kernel left a bounded number of them.
 
-The backward pass must see the very scores that the forward pass saw, and `torch.func` may regroup clouds
+The backward pass must see the very scores that the forward pass saw, and `torch.func` may regroup batches
 and heads between the two, so the arithmetic depends only on the points, neurons and dimension of one head.
 """
 
@@ -26,7 +26,7 @@ TABLE = Path(__file__).with_name("tiles.json")
 
 FEW_POINTS = 32
 # Multiply-adds from which a route repays the launches that it adds.
-PLANES_WORK = 2**30
+HALVES_WORK = 2**30
 SCREEN_WORK = 2**33
 
 
@@ -40,34 +40,34 @@ class Card:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A program holds `own` rows of one side, and walks the other side `other` rows at a time."""
+    """A program holds `own` rows of one side, and loops over the other side `other` rows at a time."""
 
     task: str  # max, argmax, screen, lse or gradient
     method: str
     stored: bool
-    terms: int  # products per pair of coordinates: 3 for split float32, else 1
+    terms: int  # The products for each pair of coordinates: 3 for split float32, and otherwise 1.
     n: int
     times: int
     own: int
     other: int
-    depth: int  # coordinates per step
+    depth: int  # The coordinates in a step.
     warps: int
     stages: int
-    real: tl.dtype  # of the accumulators
+    real: tl.dtype  # Of the accumulators.
 
-    width: int  # coordinates in a row of the scored operand; planes are padded
-    pitch: int  # elements from one such row to the next
-    resident: bool  # one step covers a row, so the own tile is loaded once
-    carry: bool  # long sums leave the tensor cores, which truncate, after every step
-    axis: int  # of the score tile, along the other side
-    peeled: bool  # masks would slow the loop over the other side, so only a last, ragged tile gets them
-    grain: int  # divides the number of neurons, for vector loads of gamma
+    width: int  # The coordinates in a row that a product runs over. Halves are padded.
+    pitch: int  # The elements from one such row to the next.
+    resident: bool  # One step covers a row, so the own tile is loaded once.
+    carry: bool  # Long sums leave the tensor cores, which truncate, after every step.
+    axis: int  # The axis of a tile of scores that runs along the other side.
+    unmasked: bool  # Masks would slow the loop over the other side, so only a last, ragged tile has them.
+    grain: int  # It divides the number of neurons, which allows vector loads of gamma.
 
 
 @cache
 def card(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card("portable", 2)  # the interpreter
+        return Card("portable", 2)  # The interpreter.
     properties: Any = torch.cuda.get_device_properties(device)
     roomy = properties.major == 9 and properties.shared_memory_per_block_optin >= 227 * 1024
     return Card("hopper" if roomy else "portable", properties.multi_processor_count)
@@ -84,12 +84,12 @@ def family(dtype: torch.dtype, points: int, m: int, n: int) -> str:
     double = dtype == torch.float64
     if points <= FEW_POINTS and m * n >= 2**16 and not (double and n <= 16):
         return "double" if double else "few"
-    large = points * m * max(n, 16) >= PLANES_WORK and min(points, m) >= 128
+    large = points * m * max(n, 16) >= HALVES_WORK and min(points, m) >= 128
     narrow = 16 if double else 8 if dtype != torch.float32 else 4 if large else 16
     if n <= narrow:
         return "fma64" if double else "fma"
     if dtype == torch.float32:
-        return "planes" if large else "tf32"
+        return "halves" if large else "tf32"
     return "double" if double else "half"
 
 
@@ -99,7 +99,7 @@ def divides_n(points: int, m: int, n: int) -> bool:
 
 
 def screens(points: int, m: int, n: int) -> bool:
-    """Whether max-plus should find its winners from the high planes, and verify them."""
+    """Whether max-plus should find its winners from the high halves, and verify them."""
     return n > 32 and m >= 512 and points * m * n >= SCREEN_WORK
 
 
@@ -132,15 +132,15 @@ def plan(
     rough: bool,
 ) -> Plan:
     """The plan for a task. `most` caps the other tile; `rough` allows products at TF32 accuracy."""
-    method = {"fma": "fma", "fma64": "fma", "planes": "planes"}.get(family, "dot")
-    held = min(16, n + times) if method == "fma" else n  # coordinates that take up registers
+    method = {"fma": "fma", "fma64": "fma", "halves": "halves"}.get(family, "dot")
+    held = min(16, n + times) if method == "fma" else n  # The coordinates that take up registers.
     key = entry(
         card, "stored" if stored and task != "gradient" else family, "screen" if rough else task, held
     )
     own, other, depth, warps, stages = tiles()[card.table][key]
     terms = 3 if dtype == torch.float32 and not rough else 1
     depth = min(depth, max(16, next_power_of_2(n)))
-    width = cdiv(n, 16) * 16 if method == "planes" else n
+    width = cdiv(n, 16) * 16 if method == "halves" else n
     return Plan(
         task=task,
         method=method,
@@ -155,16 +155,16 @@ def plan(
         stages=stages,
         real=tl.float64 if dtype == torch.float64 else tl.float32,
         width=width,
-        pitch=2 * width if method == "planes" else n,
+        pitch=2 * width if method == "halves" else n,
         resident=n <= depth and not stored,
-        carry=terms == 3 and n > (1024 if method == "planes" else 256),
+        carry=terms == 3 and n > (1024 if method == "halves" else 256),
         axis=0 if method == "fma" else 1,
-        peeled=method == "fma" or (n <= depth and not stored and family in ("planes", "half")),
+        unmasked=method == "fma" or (n <= depth and not stored and family in ("halves", "half")),
         grain=grain,
     )
 
 
-def shares(programs: int, wanted: int, size: int, step: int, least: int) -> tuple[int, int]:
+def cut(programs: int, wanted: int, size: int, step: int, least: int) -> tuple[int, int]:
     """Cut `size` into spans, each a multiple of `step` and about `least` or more, to get `wanted` programs.
 
     Returns the span and how many there are.

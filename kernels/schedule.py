@@ -1,6 +1,6 @@
 """A call's allocations and launches, worked out once for its shapes and then replayed with new pointers.
 
-Choosing tiles in Python and Triton's own dispatch cost more than many of these kernels run for, and that
+Choosing tiles in Python and Triton's own dispatch take longer than many of these kernels do, and that
 dispatch recompiles when a size becomes 1 or a multiple of 16. Here a kernel is specialised only on its
 constants, its dtypes and the alignment of its pointers. A schedule holds no tensor, so it cannot go stale.
 """
@@ -31,7 +31,7 @@ _TYPES = {
     torch.int64: "i64",
 }
 COMPILED: dict[tuple, CompiledKernel] = {}
-_loading = threading.Lock()  # Triton shows a kernel's launcher before it has loaded the kernel
+_loading = threading.Lock()  # Triton exposes a kernel's launcher before it has loaded the kernel.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Buffer:
 class Launch(NamedTuple):
     kernel: Any
     programs: int
-    arguments: tuple  # buffers, ints, and named tuples of those
+    arguments: tuple  # Buffers, ints, and named tuples of those.
     constants: tuple
     warps: int
     stages: int
@@ -63,7 +63,7 @@ class Launch(NamedTuple):
             if isinstance(argument, tuple):
                 return type(argument)(*(describe(item, *path, i) for i, item in enumerate(argument)))
             if not isinstance(argument, Buffer):
-                return "i32" if argument < 2**30 else "i64"  # with room to round up to a tile
+                return "i32" if argument < 2**30 else "i64"  # This leaves room to round up to a tile.
             if argument.dtype is None:
                 return "fp64"
             if argument.aligned:

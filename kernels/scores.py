@@ -1,7 +1,7 @@
 """One tile of scores, by any method. Every kernel gets its scores here, so all round alike.
 
-A program owns a tile of one side and walks the other. It usually owns points; with `flipped` it owns neurons,
-and the products are taken in the same order, so that a score has the same bits either way.
+A program owns a tile of one side and loops over the other. It usually owns points. With `flipped` it owns
+neurons, and the products are taken in the same order, so that a score has the same bits either way.
 """
 
 from typing import Any, NamedTuple
@@ -15,40 +15,40 @@ INF = tl.constexpr(float("inf"))
 
 
 class Side(NamedTuple):
-    """The points or the neurons. Each `*_rows` is a stride between clouds, in rows; it may be 0."""
+    """The points or the neurons. Each stride is the number of rows from one batch to the next, or 0."""
 
-    scored: Any  # `data`, or its planes
-    scale: Any  # of each row of planes
-    products: Any  # of points with neurons, [group, point, neuron], if they are stored
+    scored: Any  # What the products are taken of: `data`, or its halves.
+    scale: Any  # Of each row of halves.
+    products: Any  # [group, point, neuron]: every <p, x>, if they are stored.
     data: Any  # x or p
     time: Any  # t or theta
     bias: Any  # gamma
-    data_rows: Any
-    time_rows: Any
-    bias_rows: Any
-    size: Any  # rows in a head
+    data_stride: Any
+    time_stride: Any
+    bias_stride: Any
+    size: Any  # The rows in a head.
 
 
 class Tile(NamedTuple):
     """Some rows of a side."""
 
-    at: Any  # their numbers within the head
-    live: Any  # which of them exist
-    scored: Any  # pointers to them
-    block: Any  # their high and low terms, if resident
+    at: Any  # Their numbers within the head.
+    live: Any  # Which of them exist.
+    scored: Any  # Pointers to them.
+    block: Any  # Their high and low terms, if the plan is resident.
     scale: Any
-    columns: Any  # a vector for each coordinate that is multiplied outside the tensor cores
+    columns: Any  # A vector for each coordinate that is multiplied outside the tensor cores.
     bias: Any  # -gamma
 
 
 @triton.jit
-def mine(vector: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def per_own(vector: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """Broadcast a vector over the own rows against a score tile."""
     return tl.expand_dims(vector, K.axis)
 
 
 @triton.jit
-def theirs(vector: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def per_other(vector: tl.tensor, K: tl.constexpr) -> tl.tensor:
     return tl.expand_dims(vector, 1 - K.axis)
 
 
@@ -104,7 +104,7 @@ def terms(
     high = read_block(rows, live, start, K.width, K.depth, masked)
     if K.terms == 1:
         return high, high
-    elif K.method == "planes":
+    elif K.method == "halves":
         return high, read_block(rows + K.width, live, start, K.width, K.depth, masked)
     else:
         return tf32_terms(high)
@@ -113,7 +113,7 @@ def terms(
 @triton.jit
 def fetch(
     side: Side,
-    cloud: tl.tensor,
+    batch: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
     offsets: tl.tensor,
@@ -124,47 +124,49 @@ def fetch(
 ) -> Tile:
     """Rows `first + offsets` of a side. Unless `masked`, all must exist, live or not."""
     start = first + head * side.size * neurons
-    base, bias_base = cloud * side.data_rows + start, cloud * side.bias_rows + start
+    base, bias_base = batch * side.data_stride + start, batch * side.bias_stride + start
     if neurons and K.method != "fma":
-        base, bias_base = base // K.grain * K.grain, bias_base // K.grain * K.grain  # tells the compiler
+        # The values stay the same, but the compiler learns that they are multiples of the grain.
+        base, bias_base = base // K.grain * K.grain, bias_base // K.grain * K.grain
     scored = side.scored + base * K.pitch + offsets.to(tl.int64) * K.pitch
-    block, scale, bias = live, live, live  # placeholders, where a method has no use for them
+    block, scale, bias = live, live, live  # Placeholders, where a method has no use for them.
     columns: tl.tuple = ()
     if K.method == "fma":
         for k in tl.static_range(K.n):
             columns = columns + (read(scored + k, live, masked).to(K.real),)
     elif K.resident:
         block = terms(scored, live, 0, K, masked)
-    if K.method == "planes":
+    if K.method == "halves":
         scale = read(side.scale + base + offsets, live, masked)
     for k in tl.static_range(K.times):
-        time = read(side.time + (cloud * side.time_rows + start + offsets) * K.times + k, live, masked).to(
+        time = read(side.time + (batch * side.time_stride + start + offsets) * K.times + k, live, masked).to(
             K.real
         )
         columns = columns + (time * -1.0 if neurons else time,)
     if neurons:
-        bias = (
-            read(side.bias + bias_base + offsets, live, masked).to(K.real) * -1.0
-        )  # unlike 0 - gamma, this folds into its user
+        # A product with -1 merges into the next instruction, which 0 - gamma would not.
+        bias = read(side.bias + bias_base + offsets, live, masked).to(K.real) * -1.0
         if masked:
             bias = tl.where(live, bias, -INF)
     return Tile(first + offsets, live, scored, block, scale, columns, bias)
 
 
 @triton.jit
-def share(side: Side, part: tl.tensor, span: tl.tensor, K: tl.constexpr, neurons: tl.constexpr) -> tl.tuple:
+def part_range(
+    side: Side, part: tl.tensor, span: tl.tensor, K: tl.constexpr, neurons: tl.constexpr
+) -> tl.tuple:
     """Where a part of a side starts, where its masked tiles start, and where it ends."""
     start = (part * (span // K.other) * K.other).to(side.size.dtype)
     end = tl.minimum(start + span, side.size)
     if neurons and K.method != "fma":
         end = end // K.grain * K.grain
-    return start, end // K.other * K.other if K.peeled else start, end
+    return start, end // K.other * K.other if K.unmasked else start, end
 
 
 @triton.jit
-def hold(
+def own_tile(
     side: Side,
-    cloud: tl.tensor,
+    batch: tl.tensor,
     head: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
@@ -172,13 +174,13 @@ def hold(
     neurons: tl.constexpr,
 ) -> Tile:
     """The own tile. Row 0 stands in for the rows that do not exist, so that no load needs a mask."""
-    tile = fetch(side, cloud, head, 0, tl.where(live, at, 0), live, K, neurons, False)
+    tile = fetch(side, batch, head, 0, tl.where(live, at, 0), live, K, neurons, False)
     return Tile(at, live, tile.scored, tile.block, tile.scale, tile.columns, tile.bias)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # like tensor cores, and unlike BLAS, round the same way wherever a row lies
+    if INTERPRETED:  # Unlike BLAS, this rounds the same way wherever a row lies, as tensor cores do.
         a, b = a.to(total.dtype).to(tl.float64), b.to(total.dtype).to(tl.float64)
         return (tl.sum(a[:, :, None] * b[None, :, :], 1) + total).to(total.dtype)
     else:
@@ -208,8 +210,8 @@ def multiply(
             k = tl.multiple_of(k, K.depth)
             a = terms(own.scored, own.live, k, K, False)
             total = _step(a, terms(other.scored, other.live, k, K, True), total, K, flipped)
-    if K.method == "planes":
-        total = total * mine(own.scale, K) * theirs(other.scale, K)  # powers of two: exact
+    if K.method == "halves":  # The scales are powers of two, so this is exact.
+        total = total * per_own(own.scale, K) * per_other(other.scale, K)
     return total
 
 
@@ -224,33 +226,33 @@ def score(
     flipped: tl.constexpr,
 ) -> tl.tensor:
     """The scores of two tiles of head number `group`. A neuron that does not exist scores -inf."""
-    s = mine(own.bias, K) if flipped else theirs(other.bias, K)
+    s = per_own(own.bias, K) if flipped else per_other(other.bias, K)
     if K.stored:
         b, i = (other.at, own.at) if flipped else (own.at, other.at)
         rows = points.products + (group * points.size + b) * (neurons.size // K.grain * K.grain)
-        where = theirs(rows, K) + mine(i, K) if flipped else mine(rows, K) + theirs(i, K)
-        s += tl.load(where, mine(own.live, K) & theirs(other.live, K), other=0)
+        where = per_other(rows, K) + per_own(i, K) if flipped else per_own(rows, K) + per_other(i, K)
+        s += tl.load(where, per_own(own.live, K) & per_other(other.live, K), other=0)
     elif K.method != "fma":
         # An end that is unknown to the compiler keeps it from unrolling the loop and spilling registers.
         product = multiply(own, other, 0, tl.where(neurons.size > 0, K.width, 0), K, flipped)
         if K.terms == 1 and (K.task == "lse" or K.task == "gradient"):
-            # Triton would move a plain sum into the tensor cores, which round unlike a stored plan.
+            # Triton would move a plain sum into the tensor cores, which would round it differently.
             s = tl.fma(product, tl.full(product.shape, 1, K.real), tl.broadcast_to(s, product.shape))
         else:
             s += product
     for k in tl.static_range(len(own.columns)):
-        a, b = tl.broadcast(mine(own.columns[k], K), theirs(other.columns[k], K))
+        a, b = tl.broadcast(per_own(own.columns[k], K), per_other(other.columns[k], K))
         s = tl.fma(a, b, tl.broadcast_to(s, a.shape))
     return s
 
 
 @triton.jit
-def temperature(eps: tl.tensor, cloud: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def read_eps(eps: tl.tensor, batch: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """eps, from a float or a tensor, and the finite rate with which exp(z / eps) = exp2(z * rate)."""
     if INTERPRETED:
         eps = tl.full((), eps, tl.float64) if isinstance(eps, float) else eps
     if eps.dtype.is_ptr():
-        eps = tl.load(eps + cloud)
+        eps = tl.load(eps + batch)
     eps = tl.where(eps > 0, eps.to(tl.float64), float("nan"))
     rate = tl.full((), 1.4426950408889634, tl.float64) / eps
     ceiling = tl.full((), 1e308 if K.real == tl.float64 else 1e38, tl.float64)
@@ -268,7 +270,7 @@ def products(
     sheet = program // across // down
     group, start = sheet % groups, sheet // groups * span
     offsets, m = tl.arange(0, K.other), neurons.size // K.grain * K.grain
-    own = hold(points, group // heads, 0, at, at < points.size, K, False)
+    own = own_tile(points, group // heads, 0, at, at < points.size, K, False)
     other = fetch(
         neurons,
         group // heads,

@@ -1,4 +1,4 @@
-"""Work on each point's winning neuron alone: its exact score, and the backward pass of max-plus."""
+"""Kernels that read only each point's winner: its exact score, and the backward pass of max-plus."""
 
 from typing import Any, NamedTuple
 
@@ -8,16 +8,16 @@ import triton.language as tl
 from hjtorch.kernels.scores import Side, read_block
 
 
-class Routes(NamedTuple):
-    """Where the gradients of max-plus go."""
+class Gradients(NamedTuple):
+    """Where the gradients of max-plus are written."""
 
     x: Any
     t: Any
     p: Any  # [copy, C, H, m, n]
     theta: Any
     gamma: Any
-    copies: Any  # to spread the atomic additions
-    clouds: Any
+    copies: Any  # Of the neurons' gradients, so that fewer atomic additions meet at one address.
+    batches: Any
 
 
 @triton.jit
@@ -49,23 +49,23 @@ def rescore(
 ) -> None:
     """Replace each screened value, unless it is NaN, by the winner's score in float32."""
     program = tl.program_id(0).to(tl.int64)
-    cloud, at, live = _points(points, program // heads, rows)
-    where = (cloud * points.size + at) * heads + program % heads
+    batch, at, live = _points(points, program // heads, rows)
+    where = (batch * points.size + at) * heads + program % heads
     i = program % heads * neurons.size + tl.load(index + where, live, other=0)
     x, p = (
-        points.data + (cloud * points.data_rows + at) * n,
-        neurons.data + (cloud * neurons.data_rows + i) * n,
+        points.data + (batch * points.data_stride + at) * n,
+        neurons.data + (batch * neurons.data_stride + i) * n,
     )
-    s = _dot(x, p, live, n, depth) - tl.load(neurons.bias + cloud * neurons.bias_rows + i, live)
+    s = _dot(x, p, live, n, depth) - tl.load(neurons.bias + batch * neurons.bias_stride + i, live)
     if times > 0:
-        t = points.time + (cloud * points.time_rows + at) * times
-        s -= _dot(t, neurons.time + (cloud * neurons.time_rows + i) * times, live, times, 1)
+        t = points.time + (batch * points.time_stride + at) * times
+        s -= _dot(t, neurons.time + (batch * neurons.time_stride + i) * times, live, times, 1)
     screened = tl.load(value + where, live)
     tl.store(value + where, s, live & (screened == screened))
 
 
 @triton.jit
-def _exchange(
+def _product_gradients(
     point: tl.tensor,
     neurons: tl.tensor,
     d_point: tl.tensor,
@@ -82,7 +82,7 @@ def _exchange(
     gather: tl.constexpr,
     scatter: tl.constexpr,
 ) -> None:
-    """For the term sign * <point, neuron>: give the point its winners' rows, and the winners the point's."""
+    """For the term sign * <point, neuron>: add each factor, times `grad`, to the other's gradient."""
     real: tl.constexpr = tl.float64 if point.dtype.element_ty == tl.float64 else tl.float32
     k = start + tl.arange(0, depth)[None, :]
     inside = live[:, None] & (k < n)
@@ -100,12 +100,12 @@ def _exchange(
 
 
 @triton.jit
-def route(
+def gradients(
     points: Side,
     neurons: Side,
     grad: tl.tensor,
     index: tl.tensor,
-    out: Routes,
+    out: Gradients,
     heads: int,
     n: tl.constexpr,
     times: tl.constexpr,
@@ -121,21 +121,21 @@ def route(
     program = tl.program_id(0).to(tl.int64)
     blocks: tl.constexpr = (n + depth - 1) // depth
     tile, start, m = program // blocks, program % blocks * depth, neurons.size
-    cloud, at, live = _points(points, tile, rows)
-    row = cloud * points.size + at
+    batch, at, live = _points(points, tile, rows)
+    row = batch * points.size + at
     grad, index = grad + row * heads, index + row * heads
-    sheet = (tile % out.copies * out.clouds + cloud) * heads * m
-    x, p = points.data + (cloud * points.data_rows + at) * n, neurons.data + cloud * neurons.data_rows * n
+    sheet = (tile % out.copies * out.batches + batch) * heads * m
+    x, p = points.data + (batch * points.data_stride + at) * n, neurons.data + batch * neurons.data_stride * n
     d_x, d_p = out.x + row * n, out.p + sheet * n
-    _exchange(x, p, d_x, d_p, grad, index, live, heads, m, start, n, depth, 1, gather_x, scatter_p)
+    _product_gradients(x, p, d_x, d_p, grad, index, live, heads, m, start, n, depth, 1, gather_x, scatter_p)
     if start == 0:
         t, theta = (
-            points.time + (cloud * points.time_rows + at) * times,
-            neurons.time + cloud * neurons.time_rows * times,
+            points.time + (batch * points.time_stride + at) * times,
+            neurons.time + batch * neurons.time_stride * times,
         )
         d_t, d_theta = out.t + row * times, out.theta + sheet * times
         for k in tl.static_range(times):
-            _exchange(
+            _product_gradients(
                 t, theta, d_t, d_theta, grad, index, live, heads, m, k, times, 1, -1, gather_t, scatter_theta
             )
         if scatter_gamma:

@@ -34,8 +34,8 @@ class Route(NamedTuple):
 GPU_ROUTES = [
     Route("fma", float32, 3001, 515, 3),
     Route("fma64", float64, 1001, 131, 5),
-    Route("planes", float32, 8195, 8197, 12),
-    Route("planes, screened, wide", float32, 4099, 8195, 300),
+    Route("halves", float32, 8195, 8197, 12),
+    Route("halves, screened, wide", float32, 4099, 8195, 300),
     Route("tf32", float32, 301, 203, 40),
     Route("tf32, shared coordinates", float32, 35, 37, 9000),
     Route("few", float32, 5, 30001, 24),

@@ -24,7 +24,7 @@ def run(*arguments, interpret=False):
     return done.stdout
 
 
-@pytest.mark.parametrize("families", ["^planes", "^(?!planes)"], ids=["planes", "others"])
+@pytest.mark.parametrize("families", ["^halves", "^(?!halves)"], ids=["halves", "others"])
 @pytest.mark.parametrize("capability", [90, 86])
 def test_every_tile_compiles_within_the_cards_shared_memory(capability, families):
     assert "scan" in run("bench.compiled", "--capability", capability, "--only", families)

@@ -55,6 +55,6 @@ def test_each_kernel_receives_the_parameters_of_its_signature(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert {line.removeprefix("hjtorch.kernels.") for line in done.stdout.splitlines()} == {
-        *("forward scan", "forward merge", "backward gradients", "winners rescore", "winners route"),
-        *("planes survey", "planes split", "scores products", "parts total"),
+        *("forward scan", "forward merge", "backward gradients", "winners rescore", "winners gradients"),
+        *("halves measure_columns", "halves split", "scores products", "parts total"),
     }

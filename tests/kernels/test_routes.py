@@ -23,23 +23,23 @@ def triton():
 
 
 @pytest.fixture
-def planes(monkeypatch):
-    monkeypatch.setattr(plan, "PLANES_WORK", 0)
+def halves(monkeypatch):
+    monkeypatch.setattr(plan, "HALVES_WORK", 0)
     monkeypatch.setattr(plan, "SCREEN_WORK", 0)
     monkeypatch.setattr(cuda, "schedule", cuda.schedule.__wrapped__)
 
 
 @pytest.fixture
-def doubts(monkeypatch):
-    """How many points each screening pass left in doubt."""
+def unproved(monkeypatch):
+    """How many points each screening pass left unproved."""
     counts, run, zeros, made = [], Schedule.__call__, torch.zeros, []
 
-    def run_and_count(job, *inputs):
-        results = run(job, *inputs)
-        for launch in job.launches:
+    def run_and_count(call, *inputs):
+        results = run(call, *inputs)
+        for launch in call.launches:
             if launch.kernel is forward.scan and launch.constants[0].task == "screen":
                 start = launch.arguments[3].count.offset // 4
-                counts.append(made[-1].view(torch.int32)[start : start + job.groups].sum().item())
+                counts.append(made[-1].view(torch.int32)[start : start + call.groups].sum().item())
         return results
 
     monkeypatch.setattr(
@@ -51,19 +51,19 @@ def doubts(monkeypatch):
 
 @both
 @pytest.mark.parametrize("shape", [(130, 135, 12), (129, 130, 50), (130, 140, 100), (130, 131, 150)])
-def test_planes(planes, shape, eps):
-    assert plan.family(torch.float32, *shape) == "planes"
+def test_halves(halves, shape, eps):
+    assert plan.family(torch.float32, *shape) == "halves"
     check(problem(*shape, time="each", device=DEVICE), eps)
 
 
 @both
-def test_planes_with_heads_and_a_long_sum(planes, eps):
+def test_halves_with_heads_and_a_long_sum(halves, eps):
     check(problem(128, 128, 1040, heads=2, device=DEVICE), eps, gradients=DEVICE == "cuda")
 
 
 @both
 @pytest.mark.parametrize("m", [130, 520])
-def test_planes_with_badly_scaled_rows_and_columns(planes, m, eps):
+def test_halves_with_badly_scaled_rows_and_columns(halves, m, eps):
     arguments = problem(128, m, 40, device=DEVICE)
     units = 10 ** torch.linspace(-15, 15, 40, device=DEVICE)
     arguments["x"] *= units
@@ -75,7 +75,7 @@ def test_planes_with_badly_scaled_rows_and_columns(planes, m, eps):
 
 
 @both
-def test_planes_with_one_outlying_entry(planes, eps):
+def test_halves_with_one_outlying_entry(halves, eps):
     arguments = problem(128, 128, 16, device=DEVICE)
     arguments["p"][7, 3] = 1e12
     arguments["gamma"] = arguments["p"].square().sum(-1) / 2
@@ -87,7 +87,7 @@ def test_no_neuron_falls_between_two_parts():
     check(arguments, 3.0)
 
 
-def test_planes_give_a_gradient_to_columns_where_one_side_is_zero(planes):
+def test_halves_give_a_gradient_to_columns_where_one_side_is_zero(halves):
     arguments = problem(128, 130, 40, device=DEVICE)
     arguments["p"][:, 3] = 0
     arguments["x"][:, 5] = 0
@@ -107,7 +107,7 @@ def test_a_wide_backward_pass_takes_the_points_in_slices(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(600, 20, 2), (600, 20, 20), (130, 130, 50), (130, 130, 150)])
-def test_the_backward_pass_sees_the_scores_of_the_forward_pass(planes, shape):
+def test_the_backward_pass_sees_the_scores_of_the_forward_pass(halves, shape):
     """At this eps one differing bit would make a weight 0 or infinite, where each point's must sum to 1."""
     arguments = leaves(problem(*shape, time="each", device=DEVICE))
     log_sum_exp(**arguments, eps=1e-20).sum().backward()
@@ -123,20 +123,20 @@ def test_16_bit_weights_sum_to_one_at_a_tiny_eps(shape):
     assert arguments["gamma"].grad.float().sum() == -shape[0]
 
 
-def test_a_screen_leaves_few_points_in_doubt(planes, doubts):
+def test_a_screen_leaves_few_points_unproved(halves, unproved):
     check(problem(200, 600, 70, heads=2, time="each", device=DEVICE), None, gradients=False)
-    assert 0 < doubts[0] < 0.1 * 400
+    assert 0 < unproved[0] < 0.1 * 400
 
 
-def test_a_screen_separates_neurons_that_float16_cannot(planes, doubts):
+def test_a_screen_separates_neurons_that_float16_cannot(halves, unproved):
     arguments = problem(130, 520, 48, device=DEVICE)
     arguments["p"] = arguments["p"][0] + 1e-4 * arguments["p"]
     arguments["gamma"].zero_()
     check(arguments, None, gradients=False)
-    assert doubts[0] == 130
+    assert unproved[0] == 130
 
 
-def test_a_screen_holds_when_every_rounding_error_favours_the_loser(planes):
+def test_a_screen_holds_when_every_rounding_error_favours_the_loser(halves):
     """Neuron 0 rounds up in every coordinate and the winner, 300, down; x is parallel to both errors."""
     ulp, n = 2.0**-10, 64
     p = torch.zeros(512, n)
@@ -149,7 +149,7 @@ def test_a_screen_holds_when_every_rounding_error_favours_the_loser(planes):
     assert index.eq(300).all()
 
 
-def test_a_screen_keeps_the_rules_for_ties_and_nan(planes):
+def test_a_screen_keeps_the_rules_for_ties_and_nan(halves):
     arguments = problem(130, 300, 48, device=DEVICE)
     arguments["gamma"][:70] = torch.inf
     arguments["x"][5, 9] = torch.nan
@@ -161,12 +161,12 @@ def test_a_screen_keeps_the_rules_for_ties_and_nan(planes):
     assert max_plus(**twice).isnan().all()
 
 
-def test_tf32_mode_skips_the_verification(planes, doubts, request):
+def test_tf32_mode_skips_the_verification(halves, unproved, request):
     arguments = problem(130, 520, 48, device=DEVICE)
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("high")
     assert_close(max_plus(**arguments), dense(**leaves(arguments, exact=True)), torch.float16)
-    assert not doubts
+    assert not unproved
 
 
 @both

@@ -15,7 +15,7 @@ from hjtorch._ops.chunked import lay_out
 from hjtorch._ops.formulas import FEW_NEURONS
 from hjtorch._ops.inputs import PER_POINT, Inputs, Sizes, fold_time
 from hjtorch.kernels import passes, plan
-from hjtorch.kernels.problem import Problem
+from hjtorch.kernels.call import Call
 
 NAME = "triton"
 
@@ -112,13 +112,13 @@ def _run(fill: Callable, sizes: Sizes, tensors: Sequence[Any], options: tuple, w
 @lru_cache(maxsize=1024)
 def schedule(
     fill: Callable, device: torch.device, sizes: Sizes, traits: tuple, options: tuple, whole: int
-) -> Problem:
+) -> Call:
     """Each operand's traits are its dtype, whether it is aligned, and whether all batches share it."""
     operands = []
     for k, trait in enumerate(traits):
         dtype, aligned, shared = trait or _FLOAT
         shape = sizes.layout(Inputs._fields[k]) if k < 5 else ()  # The passes read no other shape.
         operands.append(trait and ((1, *shape[1:]) if shared else shape, dtype, aligned))
-    problem = Problem(device, plan.card(device), sizes.batches, tuple(operands), whole)
-    fill(problem, *options)
-    return problem
+    call = Call(device, plan.card(device), sizes.batches, tuple(operands), whole)
+    fill(call, *options)
+    return call

@@ -1,4 +1,4 @@
-"""Float32 operands as pairs of float16 planes, which tensor cores multiply at twice the rate of TF32.
+"""Float32 operands as pairs of float16 halves, which tensor cores multiply at twice the rate of TF32.
 
 A value v becomes high = half(v) and low = half(v - high), 22 bits in all, and a product is high * high +
 high * low + low * high. Float16 has little range, so powers of two first balance each column between x and p,
@@ -8,7 +8,7 @@ then bring each row's largest entry near 2^14. An entry loses at most 2^-22 of i
 import triton
 import triton.language as tl
 
-from hjtorch.kernels.forward import Doubts
+from hjtorch.kernels.forward import Screen
 from hjtorch.kernels.scores import INF, Side, read_block
 
 
@@ -36,31 +36,31 @@ def _magnitudes(
 
 
 @triton.jit
-def survey(
-    p: tl.tensor, reach: tl.tensor, count: int, n: tl.constexpr, rows: tl.constexpr, depth: tl.constexpr
+def measure_columns(
+    p: tl.tensor, units: tl.tensor, count: int, n: tl.constexpr, rows: tl.constexpr, depth: tl.constexpr
 ) -> None:
-    """Raise `reach` [n] to the bits of the largest share that each column has of a row's largest entry.
+    """Raise `units` [n] to the bits of each column's largest ratio to the largest entry of a row.
 
-    Shares reveal the columns' units, and one outlying entry cannot distort them.
+    These ratios reveal the columns' units, and one outlying entry cannot distort them.
     """
     row = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)
-    extent = tl.zeros((rows, depth), tl.float32)
+    largest = tl.zeros((rows, depth), tl.float32)
     for start in range(0, n, depth):
-        extent = tl.maximum(extent, _magnitudes(p + row * n, row < count, start, n, depth))
-    inverse = powers(tl.max(extent, 1), 0)[1][:, None]
+        largest = tl.maximum(largest, _magnitudes(p + row * n, row < count, start, n, depth))
+    inverse = powers(tl.max(largest, 1), 0)[1][:, None]
     for start in range(0, n, depth):
-        shares = tl.max(_magnitudes(p + row * n, row < count, start, n, depth) * inverse, 0)
+        ratios = tl.max(_magnitudes(p + row * n, row < count, start, n, depth) * inverse, 0)
         k = start + tl.arange(0, depth)
-        tl.atomic_max(reach + k, _bits(shares), k < n, sem="relaxed")
+        tl.atomic_max(units + k, _bits(ratios), k < n, sem="relaxed")
 
 
 @triton.jit
 def balance(
-    reach: tl.tensor, start: tl.tensor, n: tl.constexpr, depth: tl.constexpr, neurons: tl.constexpr
+    units: tl.tensor, start: tl.tensor, n: tl.constexpr, depth: tl.constexpr, neurons: tl.constexpr
 ) -> tl.tensor:
     """The factors on a side's columns. Those of the two sides are reciprocal."""
     k = start + tl.arange(0, depth)
-    return powers(tl.load(reach + k, k < n, other=0), 0)[0 + neurons][None, :]
+    return powers(tl.load(units + k, k < n, other=0), 0)[0 + neurons][None, :]
 
 
 @triton.jit
@@ -68,8 +68,8 @@ def _split_rows(
     side: Side,
     row: tl.tensor,
     live: tl.tensor,
-    reach: tl.tensor,
-    doubts: Doubts,
+    units: tl.tensor,
+    screen: Screen,
     n: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
@@ -77,20 +77,20 @@ def _split_rows(
     neurons: tl.constexpr,
 ) -> None:
     rows = side.data + row * n
-    extent = tl.zeros((row.shape[0], depth), tl.float32)
+    largest = tl.zeros((row.shape[0], depth), tl.float32)
     for start in range(0, n, depth):
-        extent = tl.maximum(
-            extent,
-            tl.abs(read_block(rows, live, start, n, depth, True) * balance(reach, start, n, depth, neurons)),
+        largest = tl.maximum(
+            largest,
+            tl.abs(read_block(rows, live, start, n, depth, True) * balance(units, start, n, depth, neurons)),
         )
-    scale, inverse = powers(tl.max(extent, 1), 14)
+    scale, inverse = powers(tl.max(largest, 1), 14)
     tl.store(side.scale + row, scale, live)
 
-    squares, error_squares = tl.zeros_like(extent), tl.zeros_like(extent)
+    squares, error_squares = tl.zeros_like(largest), tl.zeros_like(largest)
     for start in range(0, width, depth):
         value = (
             read_block(rows, live, start, n, depth, True)
-            * balance(reach, start, n, depth, neurons)
+            * balance(units, start, n, depth, neurons)
             * inverse[:, None]
         )
         high = value.to(tl.float16)
@@ -105,17 +105,17 @@ def _split_rows(
         norms = tl.sqrt(tl.sum(squares, 1)) * scale, tl.sqrt(tl.sum(error_squares, 1)) * scale
         for i in tl.static_range(2):
             if neurons:
-                tl.atomic_max(doubts.ceilings + i, tl.max(_bits(norms[i])), sem="relaxed")
+                tl.atomic_max(screen.ceilings + i, tl.max(_bits(norms[i])), sem="relaxed")
             else:
-                tl.store(doubts.norms + 2 * row + i, norms[i], live)
+                tl.store(screen.norms + 2 * row + i, norms[i], live)
 
 
 @triton.jit
 def split(
     points: Side,
     neurons: Side,
-    reach: tl.tensor,
-    doubts: Doubts,
+    units: tl.tensor,
+    screen: Screen,
     point_rows: int,
     neuron_rows: int,
     n: tl.constexpr,
@@ -124,11 +124,11 @@ def split(
     depth: tl.constexpr,
     screened: tl.constexpr,
 ) -> None:
-    """Fill in the planes and scales of both sides."""
+    """Fill in the halves and scales of both sides."""
     first = tl.program_id(0).to(tl.int64) * rows
     row = first + tl.arange(0, rows)
     if first < neuron_rows:
-        _split_rows(neurons, row, row < neuron_rows, reach, doubts, n, width, depth, screened, True)
+        _split_rows(neurons, row, row < neuron_rows, units, screen, n, width, depth, screened, True)
     else:
         row -= tl.cdiv(neuron_rows, rows) * rows
-        _split_rows(points, row, row < point_rows, reach, doubts, n, width, depth, screened, False)
+        _split_rows(points, row, row < point_rows, units, screen, n, width, depth, screened, False)
