@@ -50,10 +50,13 @@ def split(data: Samples, net: Net, count: int, random: torch.Generator) -> Tenso
     moments = cell_moments(features, data.weights, cell, net.size)
 
     # Regress the residual on each hinge in turn, after taking 1 and u out of both.
+    # The ridge keeps a narrow cell from fitting noise with a slope that gives huge errors beyond the samples.
+    ridge = 0.1 * net.loss * directions[:, :-1].square().sum(1, keepdim=True)
+    moments[:, 1:2, 1] += ridge
     lines = torch.linalg.solve_ex(moments[:, :2, :2] + 1e-9 * identity(2, u), moments[:, :2, 2:])[0]
     rest = moments[:, 2:, 2:] - moments[:, 2:, :2] @ lines
     overlap = rest[:, :-1, -1].clamp(min=0)
-    heights = overlap / (rest.diagonal(dim1=1, dim2=2)[:, :-1].clamp(min=0) + 1e-3)
+    heights = overlap / (rest.diagonal(dim1=1, dim2=2)[:, :-1].clamp(min=0) + 1e-3 + ridge)
     gain, knot = (heights * overlap).nan_to_num(0).max(1)
     gain = (gain + 0.03 * moments[:, -1, -1]) * (gain > 0) * randn(random, u, net.size).mul(0.5).exp()
     chosen = gain.argsort(descending=True, stable=True)[:count]

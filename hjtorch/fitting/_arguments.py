@@ -1,32 +1,53 @@
 """Checking the arrays given to `fit`, and bringing them to float64 on one device."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from hjtorch.fitting import _tables
+from hjtorch.fitting._tables import Layout, is_table
+
 Array = Tensor | ArrayLike
+Bound = Array | Mapping[Any, float | None] | None
 
 _LARGEST = 1e100  # so that squares stay within float64
 
 
 class Inputs(NamedTuple):
-    """The samples of positive weight."""
+    """Samples of a function that is to be convex, in the user's units."""
 
     columns: Tensor  # [N, n + times]: x, then t
     values: Tensor  # [N]
     weights: Tensor  # [N]
     gradients: Tensor | None  # [N, n]
+    slopes: Tensor | None  # [2, n]: the lower and the upper bounds on p, unless all are infinite
     dim: int
     rounding: Tensor  # [n + times + 1]: the relative precision in which each column, and the values, came
     dtype: torch.dtype  # for the layer
-    device: torch.device  # for the layer
+    shape: torch.Size  # the leading shape of x
 
     @property
     def times(self) -> int:
         return self.columns.shape[1] - self.dim
+
+    def select(self, mask: Tensor) -> "Inputs":
+        if mask.all():
+            return self
+        gradients = None if self.gradients is None else self.gradients[mask]
+        columns, values, weights = self.columns[mask], self.values[mask], self.weights[mask]
+        return self._replace(columns=columns, values=values, weights=weights, gradients=gradients)
+
+    def negated(self) -> "Inputs":
+        """The samples of minus the function."""
+        gradients = None if self.gradients is None else -self.gradients
+        slopes = None if self.slopes is None else -self.slopes.flip(0)
+        return self._replace(values=-self.values, gradients=gradients, slopes=slopes)
 
 
 def working_device(x: Array) -> torch.device:
@@ -34,7 +55,8 @@ def working_device(x: Array) -> torch.device:
     return x.device if isinstance(x, Tensor) and not x.is_mps else torch.device("cpu")
 
 
-def _tensor(name: str, array: Array, device: torch.device) -> Tensor:
+def as_tensor(name: str, array: Array) -> Tensor:
+    """A tensor of real numbers. A tensor is returned as it is."""
     if not isinstance(array, Tensor):
         if np.ma.is_masked(array):
             raise ValueError(f"{name} must have no masked entries. Drop those samples.")
@@ -44,7 +66,13 @@ def _tensor(name: str, array: Array, device: torch.device) -> Tensor:
         array = torch.from_numpy(numbers.astype(numbers.dtype.newbyteorder("="), order="C"))
     if array.is_complex():
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}. Pass its real part.")
-    array = array.detach().to(device)
+    return array
+
+
+def _finite(name: str, array: Array, device: torch.device, layout: Layout | None = None) -> Tensor:
+    if is_table(array):
+        array = _tables.to_array(name, array, layout or _tables.layout_of(name, array))
+    array = as_tensor(name, array).detach().to(device)
     array = array if array.is_floating_point() else array.double()
     if not array.sum().isfinite() and (bad := (~array.isfinite()).nonzero()).shape[0]:
         raise ValueError(
@@ -54,62 +82,121 @@ def _tensor(name: str, array: Array, device: torch.device) -> Tensor:
     return array
 
 
-def _rows(name: str, array: Tensor, batch: torch.Size, width: int | None) -> Tensor:
+def _rows(name: str, array: Tensor, shape: torch.Size, width: int | None) -> Tensor:
     """`array` as [N, width]. A width of 1 needs no axis, and None allows any."""
-    tail = array.shape[len(batch) :]
+    tail = array.shape[len(shape) :]
     columns = tail.numel()
-    if array.shape[: len(batch)] != batch or len(tail) > 1 or columns != (width or columns):
-        expected = [*batch, width] if width and width > 1 else list(batch)
+    if array.shape[: len(shape)] != shape or len(tail) > 1 or columns != (width or columns):
+        expected = [*shape, width] if width and width > 1 else list(shape)
         raise ValueError(
             f"{name} must have the length of x, one entry for each sample: expected shape {expected}, "
             f"got {list(array.shape)}. Give x as [samples, dimension]."
         )
-    return array.reshape(batch.numel(), columns).double()
+    return array.reshape(shape.numel(), columns).double()
 
 
-def read(x: Array, values: Array, t: Array | None, weights: Array | None, gradients: Array | None) -> Inputs:
-    device = x.device if isinstance(x, Tensor) else torch.device("cpu")
-    x = _tensor("x", x, working_device(x))
+def _bound(bound: Any, dim: int, layout: Layout | None, unbounded: float) -> np.ndarray:
+    bound = bound.tolist() if isinstance(bound, Tensor) else bound
+    if layout is not None:
+        bound = _tables.bound_by_input(bound, layout, unbounded)
+    elif isinstance(bound, Mapping):
+        raise TypeError("slopes can name columns only if x is a pandas frame. Pass a bound for each column.")
+    entries = np.asarray(bound, dtype=object)
+    if entries.shape not in ((), (dim,)):
+        raise ValueError(
+            f"slopes must have one bound for each of the {dim} columns of x, got {list(entries.shape)}. "
+            "Use None for a column without one."
+        )
+    if not all(entry is None or isinstance(entry, Real | Tensor) for entry in entries.flat):
+        raise TypeError(
+            f"slopes must hold numbers or None, got {bound!r}. Pass (0, None) for an increasing fit."
+        )
+    entries = np.broadcast_to(entries, dim)
+    return np.array([unbounded if entry is None else float(entry) for entry in entries])
+
+
+def _slopes(slopes: Any, dim: int, layout: Layout | None) -> Tensor | None:
+    if slopes is None:
+        return None
+    if not isinstance(slopes, tuple | list) or len(slopes) != 2:
+        raise TypeError(
+            f"slopes must be a pair (lower, upper), got {slopes!r}. Pass (0, None) for an increasing fit."
+        )
+    lower, upper = _bound(slopes[0], dim, layout, -math.inf), _bound(slopes[1], dim, layout, math.inf)
+    if len(wrong := np.flatnonzero(~(lower <= upper) | (lower == math.inf) | (upper == -math.inf))):
+        raise ValueError(
+            f"slopes must allow some finite slope, but column {wrong[0]} has the lower bound "
+            f"{lower[wrong[0]]:g} and the upper bound {upper[wrong[0]]:g}. Use None for no bound."
+        )
+    bounds = np.stack([lower, upper])
+    return torch.from_numpy(bounds) if np.isfinite(bounds).any() else None
+
+
+def _check_scales(inputs: Inputs) -> None:
+    sizes = torch.cat([inputs.columns.abs().amax(0), inputs.values.abs().amax(0, keepdim=True)])
+    if len(extreme := sizes[(sizes > _LARGEST) | ((sizes < 1 / _LARGEST) & (sizes > 0))]):
+        raise ValueError(
+            f"the values and each column of x and t must have a scale of {1 / _LARGEST:g} to {_LARGEST:g}, "
+            f"got {extreme[0]:g}. Change the units."
+        )
+
+
+def _gradients(gradients: Any, x: Tensor, layout: Layout | None) -> Tensor:
+    """A frame with the column names of x is read by name, and any other by position."""
+    if layout and any(layout.values()):
+        raise ValueError("gradients need an x of numbers alone, but it has a categorical column. Encode it.")
+    named = layout and is_table(gradients) and set(_tables.layout_of("gradients", gradients)) == set(layout)
+    gradients = _finite("gradients", gradients, x.device, layout if named else None)
+    return _rows("gradients", gradients, x.shape[:-1], x.shape[-1])
+
+
+def read(
+    x: Array,
+    values: Array,
+    t: Array | None = None,
+    weights: Array | None = None,
+    gradients: Array | None = None,
+    slopes: tuple[Bound, Bound] | None = None,
+    layout: Layout | None = None,
+) -> Inputs:
+    """Every sample, including those of weight 0. `layout` is that of x, if it is a table."""
+    _tables.check_same_rows(x=x, values=values, t=t, weights=weights, gradients=gradients)
+    x = _finite("x", x, working_device(x), layout)
     if x.ndim == 1:
         x = x[:, None]
     if x.ndim == 0 or x.numel() == 0:
         raise ValueError(f"too few samples: x must be [samples, dimension], got shape {list(x.shape)}.")
-    batch, dim = x.shape[:-1], x.shape[-1]
+    shape, dim = x.shape[:-1], x.shape[-1]
 
     def per_sample(name: str, array: Array) -> Tensor:
-        array = _tensor(name, array, x.device)
-        return array.reshape(()).expand(batch) if array.numel() == 1 else array
+        array = _finite(name, array, x.device)
+        return array.reshape(()).expand(shape) if array.numel() == 1 else array
 
-    values = _tensor("values", values, x.device)
-    columns = _rows("x", x, batch, dim)
+    values = _finite("values", values, x.device)
+    columns = _rows("x", x, shape, dim)
     dtypes = [x.dtype] * dim
     if t is not None:
         t = per_sample("t", t)
-        columns = torch.cat([columns, _rows("t", t, batch, None)], 1)
+        columns = torch.cat([columns, _rows("t", t, shape, None)], 1)
         dtypes += [t.dtype] * (columns.shape[1] - dim)
     # Rounding to 16 bits is coarse enough to count as noise.
     wide = [torch.promote_types(dtype, torch.float32) for dtype in [*dtypes, values.dtype]]
     rounding = columns.new_tensor([torch.finfo(dtype).eps / 2 for dtype in wide])
-    values = _rows("values", values, batch, 1)[:, 0]
-    if gradients is not None:
-        gradients = _rows("gradients", _tensor("gradients", gradients, x.device), batch, dim)
+    values = _rows("values", values, shape, 1)[:, 0]
+    gradients = None if gradients is None else _gradients(gradients, x, layout)
+    bounds = _slopes(slopes, dim, layout)
+    bounds = None if bounds is None else bounds.to(x.device)
 
     if weights is None:
         weights = torch.ones_like(values)
     else:
-        weights = _rows("weights", per_sample("weights", weights), batch, 1)[:, 0]
+        weights = _rows("weights", per_sample("weights", weights), shape, 1)[:, 0]
         if weights.min() < 0 or weights.max() == 0:
             raise ValueError(
                 f"weights must be non-negative and not all zero, got {weights.min():g} to {weights.max():g}. "
                 "Use 1 / variance, or 0 to leave a sample out."
             )
-        kept = weights > 0
-        columns, values, weights = columns[kept], values[kept], weights[kept] / weights.max()
-        gradients = None if gradients is None else gradients[kept]
-    sizes = torch.cat([columns.abs().amax(0), values.abs().amax(0, keepdim=True)])
-    if len(wild := sizes[(sizes > _LARGEST) | ((sizes < 1 / _LARGEST) & (sizes > 0))]):
-        raise ValueError(
-            f"the values and each column of x and t must have a scale of {1 / _LARGEST:g} to {_LARGEST:g}, "
-            f"got {wild[0]:g}. Change the units."
-        )
-    return Inputs(columns, values, weights, gradients, dim, rounding, wide[0], device)
+        weights = weights / weights.max()
+    inputs = Inputs(columns, values, weights, gradients, bounds, dim, rounding, wide[0], shape)
+    _check_scales(inputs.select(weights > 0))
+    return inputs

@@ -32,19 +32,29 @@ def _violations(coordinates: Coordinates, neurons: Tensor) -> tuple[Tensor, Tens
 
 
 def _constrained_step(data: Samples, neurons: Tensor, cuts: Tensor, damping: float) -> Tensor:
-    """The least-squares neurons for the present cells, subject to <cut, neurons> <= 0 for every cut."""
+    """The least-squares neurons for the present cells, within the bounds and with <cut, neurons> <= 0."""
     from scipy.optimize import nnls
 
+    limits = cuts.new_zeros(len(cuts))
+    if data.bounds is not None:
+        axes = identity(neurons.numel(), neurons).view(-1, *neurons.shape)
+        lower, upper = data.bounds.repeat(1, len(neurons))
+        cuts, limits = torch.cat([cuts, -axes, axes]), torch.cat([limits, -lower, upper])
+        cuts, limits = cuts[limits.isfinite()], limits[limits.isfinite()]
     gram, right = normal_equations(data, neurons)
     root = torch.linalg.cholesky(gram + damping * identity(neurons.shape[1], neurons))
     free = neurons + torch.cholesky_solve(right, root)[..., 0]
-    # In the coordinates root^T neuron this projects onto a cone; the dual is non-negative least squares.
+    # With u = root^T (neurons - free), this asks for the shortest u in a polyhedron. The dual of that problem
+    # is non-negative least squares (Lawson and Hanson's least distance programming).
     normals = torch.linalg.solve_triangular(root, cuts.permute(1, 2, 0), upper=False).flatten(0, 1)
-    normals = normals / normals.norm(dim=0)
-    point = (root.mT @ free[..., None]).flatten()
-    multipliers = nnls(normals.cpu().numpy(), point.cpu().numpy(), maxiter=100 * len(cuts))[0]
-    point = point - normals @ torch.from_numpy(multipliers).to(point)
-    return torch.linalg.solve_triangular(root.mT, point.view(*neurons.shape, 1), upper=True)[..., 0]
+    scale = math.sqrt(len(data))
+    system = torch.cat([-normals, ((cuts * free).sum((1, 2)) - limits)[None] / scale]) / normals.norm(dim=0)
+    target = identity(len(system), system)[-1]
+    multipliers = nnls(system.cpu().numpy(), target.cpu().numpy(), maxiter=100 * len(cuts))[0]
+    miss = system @ torch.from_numpy(multipliers).to(system) - target
+    u = (-scale * miss[:-1] / miss[-1]).view(*neurons.shape, 1)
+    neurons = free + torch.linalg.solve_triangular(root.mT, u, upper=True)[..., 0]
+    return neurons if data.bounds is None else neurons.clamp(*data.bounds)
 
 
 def constrain(data: Samples, coordinates: Coordinates, neurons: Tensor) -> Tensor:

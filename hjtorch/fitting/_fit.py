@@ -1,37 +1,26 @@
-"""`fit` and its result."""
+"""`fit`: its options, and the order of its steps."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.chunks import chunks
 from hjtorch._precision import full_precision
-from hjtorch.fitting import _arguments, _stages
-from hjtorch.fitting._arguments import Array, Inputs
-from hjtorch.fitting._gauss_newton import softmax
-from hjtorch.fitting._max_plus_descent import normal_equations, winners
-from hjtorch.fitting._samples import Coordinates, Net, Samples, standardise
+from hjtorch.fitting import _arguments, _layer, _stages
+from hjtorch.fitting._arguments import Array, Bound, Inputs
+from hjtorch.fitting._assumptions import constrain, repair
+from hjtorch.fitting._concave import Concave, ConvexLayer
+from hjtorch.fitting._cross_validation import solve_auto
+from hjtorch.fitting._outliers import find_outliers
+from hjtorch.fitting._result import Fit  # Results that hjtorch 0.1 saved look for the class in this module.
+from hjtorch.fitting._samples import Net, Samples, standardise
 from hjtorch.fitting._search import Search
-from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
-
-Layer = MaxPlusHJ | LogSumExpHJ | ViscousHJ
+from hjtorch.fitting._tables import is_table, layout_of
 
 _QUIET_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class Fit:
-    """The result of `fit`."""
-
-    layer: Layer
-    rms_error: float  # of the layer on the samples' values, weighted
-    iterations: int  # Gauss-Newton steps, over the whole search
-    unidentified: tuple[int, ...]  # neurons that too few samples depend on to determine them
-    held_out_errors: dict[int, float]  # the RMS error by number of neurons, where that was chosen
 
 
 def _check_options(
@@ -68,44 +57,52 @@ def _check_count(inputs: Inputs, data: Samples, neurons: int | str) -> None:
         )
 
 
-def _unidentified(data: Samples, net: Net) -> Tensor:
-    """A mask of the neurons with no more equations than unknowns, or whose samples span too little."""
-    per_sample = data.equations / len(data)
-    if net.size == 1:
-        return net.neurons.new_zeros(1, dtype=torch.bool)
-    few = 20 * net.neurons.numel()
-    if len(data) > 4 * few and not (undetermined := _unidentified(data[:few], net)).any():
-        return undetermined
-    if net.eps:
-        weights = (softmax(data.z[part] @ net.neurons.T, net.eps) for part in chunks(data.rows, net.size))
-        first, second = torch.stack([torch.stack([w.sum(0), w.square().sum(0)]) for w in weights]).sum(0)
-        return (per_sample * first.square() <= data.rank * second) | (second < net.loss)
-    samples = winners(data, net.neurons)[1].bincount(minlength=net.size)
-    rank = torch.linalg.matrix_rank(normal_equations(data, net.neurons)[0], rtol=1e-13, hermitian=True)
-    return (per_sample * samples <= data.rank) | (rank < data.rank)
+class _Fitted(NamedTuple):
+    layer: ConvexLayer
+    unidentified: Tensor  # [m], a mask
+    held_out_errors: dict[int, float]
 
 
-def _dtype(inputs: Inputs, coordinates: Coordinates, data: Samples, net: Net) -> torch.dtype:
-    """That of x, unless float32 cannot hold the fit beside a large offset, such as a time stamp's."""
-    offset = coordinates.parameters(net.neurons)[2].abs().median() + inputs.values.abs().mean()
-    harmless = coordinates.unit * (1e-4 + 0.1 * math.sqrt(net.loss) + 4 * math.sqrt(data.rounding_loss))
-    return torch.float64 if offset * torch.finfo(inputs.dtype).eps / 2 > harmless else inputs.dtype
+def _least_squares(
+    inputs: Inputs,
+    neurons: int | Literal["auto"],
+    eps: float | Literal["learn"] | None,
+    viscous: bool,
+    enforce_assumptions: bool,
+    seed: int,
+    report: Callable[[Net, float], None],
+) -> _Fitted:
+    """The convex layer with the least sum of squares on all of `inputs`."""
+    random = torch.Generator().manual_seed(seed)
+    data, coordinates, _ = standardise(inputs, viscous, random)
+    _check_count(inputs, data, neurons)
+    unit = coordinates.unit
+    search = Search(data, random, lambda net: report(net, unit), learn_eps=eps == "learn")
+    smoothing = None if eps is None else 0.0 if eps == "learn" else float(eps) / unit
+    if neurons == "auto":
+        search, net, losses = solve_auto(
+            search, smoothing, may_average=eps is None and not enforce_assumptions
+        )
+    else:
+        search, net = _stages.solve(search, int(neurons), smoothing, None, patience=4)
+        net, losses = _stages.converge(search, net), {}
 
-
-def _layer(inputs: Inputs, coordinates: Coordinates, neurons: Tensor, eps: float, viscous: bool) -> Layer:
-    p, theta, gamma = (part.to(inputs.dtype) for part in coordinates.parameters(neurons))
-    if viscous:
-        return ViscousHJ.from_parameters(p=p, gamma=gamma, eps=eps)
-    theta = theta if inputs.times > 1 else theta.sum(1)
-    if eps:
-        return LogSumExpHJ.from_parameters(p=p, gamma=gamma, theta=theta, eps=eps)
-    return MaxPlusHJ.from_parameters(p=p, gamma=gamma, theta=theta)
-
-
-def _rms_error(inputs: Inputs, layer: Layer) -> float:
-    x, t = inputs.columns.to(inputs.dtype).split([inputs.dim, inputs.times], 1)
-    errors = layer(x, t.squeeze(1) if inputs.times else 0.0) - inputs.values
-    return math.sqrt(inputs.weights @ errors.square() / inputs.weights.sum())
+    eps = unit * net.eps if eps in (None, "learn") else float(eps)
+    inputs = inputs._replace(dtype=_layer.layer_dtype(inputs, coordinates, data, net))
+    layer: ConvexLayer
+    if enforce_assumptions:
+        constrained = constrain(search.data, coordinates, net.neurons)
+        layer = _layer.build(inputs, coordinates, constrained, eps, viscous)
+        layer, kept = repair(layer)  # type: ignore[arg-type]
+        unidentified = _layer.unidentified(search.data, net._replace(neurons=constrained[kept]))
+    else:
+        # The neurons that are not needed are copies of the first, lowered so far that they never count.
+        spares = net.neurons[:1].repeat(0 if neurons == "auto" else neurons - net.size, 1)
+        spares[:, -1] -= 1 + 50 * net.eps
+        layer = _layer.build(inputs, coordinates, torch.cat([net.neurons, spares]), eps, viscous)
+        unidentified = _layer.unidentified(search.data, net)
+        unidentified = torch.nn.functional.pad(unidentified, (0, len(spares)), value=True)
+    return _Fitted(layer, unidentified, {size: unit * math.sqrt(loss) for size, loss in losses.items()})
 
 
 def fit(
@@ -117,6 +114,9 @@ def fit(
     eps: float | Literal["learn"] | None = None,
     weights: Array | None = None,
     gradients: Array | None = None,
+    concave: bool = False,
+    slopes: tuple[Bound, Bound] | None = None,
+    robust: bool = False,
     viscous: bool = False,
     enforce_assumptions: bool = False,
     seed: int = 0,
@@ -124,20 +124,26 @@ def fit(
 ) -> Fit:
     """Find the layer f that minimises sum_b weights_b * (f(x_b, t_b) - values_b)^2.
 
+    The samples are tensors, arrays, or pandas frames and series.
+
     Args:
-        x: points [N, n], or [N] in one dimension; a tensor or an array. The layer gets its device, and is
-            float32 if x is that or narrower and no large offset needs float64.
+        x: points [N, n], or [N] in one dimension. The layer is on the device of x. It is float32 if x is
+            float32 or narrower, unless a large offset needs float64.
         values: [N].
-        neurons: how many the layer has, or "auto" to choose on a held-out fifth of the samples. Those that
-            the data do not need are switched-off copies, and are listed in `unidentified`.
+        neurons: how many the layer has, or "auto" to choose by cross-validation. Neurons that the samples
+            do not need never win, and are listed in the result's `unidentified`.
         t: times [N], one number, or [N, times] for a multi-time layer. Without it this is convex regression.
         eps: None for a `MaxPlusHJ`; a number or "learn" for a `LogSumExpHJ`.
-        weights: [N], non-negative.
+        weights: [N], non-negative. Use 1 / variance.
         gradients: samples [N, n] of the gradient in x, to be matched too. They are weighed against the
             values by the noise found in each.
+        concave: fit a concave function. The layer is then a `Concave`, which has the sign of the values.
+        slopes: (lower, upper), bounds on each partial derivative in x that hold at every point. Each is None,
+            a number, or [n]; for a frame, also a dict by column name. (0, None) gives an increasing fit.
+        robust: leave out the samples whose values are gross outliers, and mark them in the result.
         viscous: fit a `ViscousHJ`, where theta = -|p|^2 / 2.
-        enforce_assumptions: return a layer that satisfies (A1)-(A3), and so has no neuron to spare.
-        seed: of the search, which leaves torch's own generator alone.
+        enforce_assumptions: return a layer that satisfies (A1)-(A3), and so has no spare neuron.
+        seed: of the search, which does not use torch's global generator.
         progress: show a line on stderr once the fit has taken two seconds.
 
     >>> x = torch.linspace(-2, 2, 200, dtype=torch.float64)
@@ -155,48 +161,38 @@ def fit(
         torch.autocast(_arguments.working_device(x).type, enabled=False),
         tqdm(bar_format=line, delay=_QUIET_SECONDS, leave=False, disable=not progress) as bar,
     ):
-        inputs = _arguments.read(x, values, t, weights, gradients)
+        x_layout = layout_of("x", x, categories=True) if is_table(x) else None
+        t_layout = layout_of("t", t) if is_table(t) else None
+        inputs = _arguments.read(x, values, t, weights, gradients, slopes, x_layout)
         eps = eps.item() if isinstance(eps, Tensor) else eps
         _check_options(neurons, eps, viscous, enforce_assumptions, inputs.times)
-        random = torch.Generator().manual_seed(int(seed))
-        data, coordinates = standardise(inputs, viscous, random)
-        _check_count(inputs, data, neurons)
+        used = inputs.weights > 0
+        inputs = inputs.select(used).negated() if concave else inputs.select(used)
         steps = []
 
-        def report(net: Net) -> None:
+        def report(net: Net, unit: float) -> None:
             steps.append(net.steps)
-            bar.set_postfix_str(
-                f"{net.size} neurons, error {coordinates.unit * net.loss**0.5:.3g}", refresh=False
-            )
+            bar.set_postfix_str(f"{net.size} neurons, error {unit * net.loss**0.5:.3g}", refresh=False)
             bar.update(net.steps)
 
-        search = Search(data, random, report, learn_eps=eps == "learn")
-        smoothing = None if eps is None else 0.0 if eps == "learn" else float(eps) / coordinates.unit
-        start, losses = _stages.choose_size(search, smoothing) if neurons == "auto" else (None, {})
-        limit = start.size if start else int(neurons)
-        search, net = _stages.solve(search, limit, smoothing, start, patience=4)
-        net = _stages.converge(search, net)
-        eps = coordinates.unit * net.eps if eps in (None, "learn") else float(eps)
-        inputs = inputs._replace(dtype=_dtype(inputs, coordinates, data, net))
+        outliers = torch.zeros_like(used)
+        if robust:
+            found = find_outliers(inputs, int(seed), report)
+            outliers[used], inputs = found, inputs.select(~found)
+        fitted = _least_squares(inputs, neurons, eps, viscous, enforce_assumptions, int(seed), report)
 
-        layer: Layer
-        if enforce_assumptions:
-            from hjtorch.fitting._assumptions import constrain, repair
-
-            constrained = constrain(search.data, coordinates, net.neurons)
-            layer = _layer(inputs, coordinates, constrained, eps, viscous)
-            layer, kept = repair(layer)  # type: ignore[arg-type]
-            undetermined = _unidentified(search.data, net._replace(neurons=constrained[kept]))
-        else:
-            spares = net.neurons[:1].repeat(0 if start else limit - net.size, 1)
-            spares[:, -1] -= 1 + 50 * net.eps
-            layer = _layer(inputs, coordinates, torch.cat([net.neurons, spares]), eps, viscous)
-            undetermined = torch.nn.functional.pad(
-                _unidentified(search.data, net), (0, len(spares)), value=True
-            )
-        held_out = {size: coordinates.unit * math.sqrt(loss) for size, loss in sorted(losses.items())}
-        unidentified = tuple(undetermined.nonzero()[:, 0].tolist())
-        error = _rms_error(inputs, layer)
-        if inputs.dtype == torch.float32:  # A float64 layer stays on a device that has float64.
-            layer = layer.to(inputs.device)
-        return Fit(layer, error, sum(steps), unidentified, held_out)
+        errors = _layer.errors(inputs, fitted.layer)
+        layer = Concave(fitted.layer) if concave else fitted.layer
+        if isinstance(x, Tensor) and layer.p.dtype == torch.float32:  # x may be on a device without float64.
+            layer, outliers = layer.to(x.device), outliers.to(x.device)
+        return Fit(
+            layer,
+            rms_error=math.sqrt(inputs.weights @ errors.square() / inputs.weights.sum()),
+            iterations=sum(steps),
+            unidentified=tuple(fitted.unidentified.nonzero()[:, 0].tolist()),
+            held_out_errors=fitted.held_out_errors,
+            max_error=float(errors.abs().max()),
+            outliers=outliers.view(inputs.shape),
+            _x_layout=x_layout,
+            _t_layout=t_layout,
+        )

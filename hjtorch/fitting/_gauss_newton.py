@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hjtorch.fitting._bounds import restrict
 from hjtorch.fitting._max_plus_descent import cell_moments
 from hjtorch.fitting._samples import Net, Samples, identity
 
@@ -114,8 +115,10 @@ class GaussNewton:
             log_eps = value @ self.value_by_eps + (by_scores * self.scores_by_eps).sum()
         return self.pull_back(torch.cat([neurons.flatten(), log_eps[None]]).double())
 
-    def _preconditioner(self, ridge: float) -> Callable[[Tensor], Tensor]:
+    def _preconditioner(self, ridge: float, free: Tensor | None) -> Callable[[Tensor], Tensor]:
         damped = self.matrix + ridge * identity(self.matrix.shape[-1], self.matrix)
+        if free is not None:
+            damped = restrict(damped, free if self.dense else free[:-1].view(self.shape))
         if self.dense:
             factors = torch.linalg.lu_factor_ex(damped)[:2]
             return lambda vector: torch.linalg.lu_solve(*factors, vector[:, None])[:, 0]
@@ -134,9 +137,13 @@ class GaussNewton:
 
         return apply
 
-    def solve(self, right: Tensor, ridge: float) -> tuple[Tensor, float, int]:
-        """The step for (matrix + ridge) step = right, its product with `right`, and the CG iterations."""
-        precondition = self._preconditioner(ridge)
+    def solve(self, right: Tensor, ridge: float, free: Tensor | None = None) -> tuple[Tensor, float, int]:
+        """The step for (matrix + ridge) step = right, its product with `right`, and the CG iterations.
+
+        With the mask `free`, the other entries of the step are 0 and their equations are dropped.
+        """
+        inverse = self._preconditioner(ridge, free)
+        precondition = inverse if free is None else lambda vector: inverse(vector * free) * free
         step, rest, gain = torch.zeros_like(right), right, 0.0
         direction = precondition(rest)
         size = rest @ direction

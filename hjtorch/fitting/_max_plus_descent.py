@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hjtorch._inputs.chunks import map_chunks
+from hjtorch.fitting._bounds import bounded_solve, nearest_within
 from hjtorch.fitting._samples import Net, Samples, identity, stable_order
 from hjtorch.functional import max_plus
 
@@ -126,6 +127,23 @@ def _updated_moments(data: Samples, moments: Tensor, before: Tensor, after: Tens
     return cell_moments(data.rows, data.weights, after, len(moments))
 
 
+def within_bounds(data: Samples, neurons: Tensor) -> Tensor:
+    """Bring the neurons within the bounds, changing their scores on their own cells as little as possible."""
+    if data.bounds is None or torch.equal(neurons, neurons.clamp(*data.bounds)):
+        return neurons
+    gram = cell_moments(data.z, data.weights, winners(data, neurons)[1], len(neurons))
+    return nearest_within(gram + 1e-6 * identity(neurons.shape[1], gram), neurons, *data.bounds)
+
+
+def _step(data: Samples, neurons: Tensor, matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """The neurons after a step, and each one's gain in the sum of squares if no sample changes its cell."""
+    if data.bounds is None:
+        step = torch.linalg.solve_ex(matrix, right)[0]
+        return neurons + step[..., 0], (step * right).sum((1, 2))
+    step = bounded_solve(matrix, right[..., 0], *(data.bounds[:, None] - neurons))[..., None]
+    return (neurons + step[..., 0]).clamp(*data.bounds), (step * (2 * right - matrix @ step)).sum((1, 2))
+
+
 def descend(data: Samples, neurons: Tensor, steps: int, tolerance: float) -> Net:
     """Levenberg-Marquardt, until a step would gain less than the fraction `tolerance` of the loss.
 
@@ -133,7 +151,7 @@ def descend(data: Samples, neurons: Tensor, steps: int, tolerance: float) -> Net
     far and takes the samples of others.
     """
     size, d = neurons.shape
-    state, exact = _evaluate(data, neurons), 1e-4 * data.rounding_loss
+    state, exact = _evaluate(data, within_bounds(data, neurons)), 1e-4 * data.rounding_loss
     if state.net.loss < exact:
         return state.net
     moments = cell_moments(data.rows, data.weights, state.cell, size)
@@ -143,11 +161,10 @@ def descend(data: Samples, neurons: Tensor, steps: int, tolerance: float) -> Net
         net, taken = state.net, taken + 1
         gram, right = _system(data, state, moments)
         ridge = damping + (net.loss + 1e-13 * len(data))
-        step = torch.linalg.solve_ex(gram + ridge[:, None, None] * eye, right)[0]
-        predicted = (step * right).sum((1, 2))  # Each neuron's gain, if no sample changed its cell.
+        neurons, predicted = _step(data, net.neurons, gram + ridge[:, None, None] * eye, right)
         if predicted.sum() < tolerance * len(data) * net.loss:
             break
-        trial = _evaluate(data, net.neurons + step[..., 0])
+        trial = _evaluate(data, neurons)
         if trial.net.loss < exact:
             state = trial
             break
@@ -155,7 +172,7 @@ def descend(data: Samples, neurons: Tensor, steps: int, tolerance: float) -> Net
         if trial.net.loss < 0.7 * net.loss:
             damping = damping / 4
         else:
-            curvature = predicted / step.square().sum((1, 2)).clamp(min=1e-300)
+            curvature = predicted / (neurons - net.neurons).square().sum(1).clamp(min=1e-300)
             overshot = _added_errors(state, trial, moved) > predicted / 2
             if not trial.net.loss < net.loss:
                 failures += 1

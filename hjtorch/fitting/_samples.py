@@ -3,6 +3,8 @@
 A sample becomes z = (whitened (x, t), 1), of length d. A neuron becomes a row of d coefficients, so the
 scores are `z @ neurons.T`. The best affine function is subtracted from the values, and later added to every
 neuron. What is left of the values is scaled to a mean square of 1.
+
+With bounds on the slopes, the columns are scaled but not decorrelated, so that a bound is on one coefficient.
 """
 
 import math
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.fitting._arguments import Inputs
+from hjtorch.fitting._bounds import nearest_within
 
 
 class Coordinates(NamedTuple):
@@ -57,7 +60,8 @@ class Samples:
     gradient_scale: Tensor  # [n], a factor in both of these that weighs the gradients against the values
     rank: int  # of z, and so the number of unknowns in a neuron
     rounding_loss: float  # the loss that the rounding of the user's numbers explains
-    viscous: Viscous | None = None
+    viscous: Viscous | None
+    bounds: Tensor | None  # [2, d]: the least and the greatest value of each coefficient of a neuron
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -118,8 +122,16 @@ def stable_order(keys: Tensor) -> Tensor:
     return torch.from_numpy(keys.numpy().argsort(kind="stable")) if keys.is_cpu else keys.argsort(stable=True)
 
 
-def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple[Samples, Coordinates]:
-    """The samples in standard coordinates, and the map that takes neurons back to the user's."""
+def _unbounded_after(bounds: Tensor, width: int) -> Tensor:
+    """`bounds` [2, n] as [2, width], with infinite bounds for the other columns."""
+    rest = bounds.new_full((width - bounds.shape[1],), torch.inf)
+    return torch.cat([bounds, torch.stack([-rest, rest])], 1)
+
+
+def standardise(
+    inputs: Inputs, viscous: bool, random: torch.Generator
+) -> tuple[Samples, Coordinates, Tensor]:
+    """The samples in standard coordinates, the map back to the user's, and each one's index in `inputs`."""
     columns, values, weights = inputs.columns, inputs.values, inputs.weights / inputs.weights.mean()
     count, dim = len(values), inputs.dim
 
@@ -138,12 +150,18 @@ def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple
     column_rounding = inputs.rounding[:-1] * (1 + origin.abs() / spread) * ~constant
     varies = variance > (column_rounding.square() @ axes.square()).clamp(min=1e-13)
     # The symmetric square root does not depend on the arbitrary signs of the axes.
-    stretch = variance.where(varies, 1).rsqrt()
-    whiten = (axes * stretch) @ axes.T / spread[:, None]
+    stretch = variance.where(varies & (inputs.slopes is None), 1).rsqrt()
+    whiten = (axes * stretch) @ axes.T / spread[:, None] if inputs.slopes is None else torch.diag(1 / spread)
     to_z = (axes * stretch * varies) @ axes.T * scaling[:, None]  # `whiten`, but 0 where no sample varies
 
     mean = weights @ values / count
-    slope = to_z @ ((weights * (values - mean)) @ centred @ to_z) / count
+    inverse_root = (axes * variance.where(varies, torch.inf).rsqrt()) * scaling[:, None]
+    slope = inverse_root @ ((weights * (values - mean)) @ centred @ inverse_root) / count
+    if inputs.slopes is not None:
+        lower, upper = _unbounded_after(inputs.slopes * spread[:dim], len(spread))
+        correlation = (axes * variance.where(varies, 1e-13)) @ axes.T
+        slope = nearest_within(correlation[None], (slope * spread)[None], lower, upper)[0] / spread
+        slope[:dim] = slope[:dim].clamp(*inputs.slopes)
     curved = values - mean - centred @ slope
     rounding = inputs.rounding[-1] ** 2 * (weights @ values.square()) / count
     rounding += (column_rounding * slope * spread).square().sum()
@@ -154,13 +172,16 @@ def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple
     basis = torch.block_diag(whiten.T, one)
     basis[:-1, -1] = -origin @ whiten
     coordinates = Coordinates(unit * basis, torch.cat([slope, one * (mean - origin @ slope)]), unit, dim)
-    constraint = None
+    constraint = bounds = None
+    if inputs.slopes is not None:
+        bounds = _unbounded_after((inputs.slopes - slope[:dim]) * spread[:dim] / unit, len(basis))
     if viscous:
         constraint = Viscous(coordinates, torch.cat([torch.linalg.inv(whiten)[:, dim] / unit, 0 * one]))
 
-    # Sorting by a hash of z shuffles the rows, and keeps repeated rows on one side of any split.
-    direction = torch.randn(len(to_z), generator=random, dtype=torch.float64, device="cpu").to(to_z)
-    order = stable_order((centred @ (to_z @ direction * 1e3)).frac_().abs_().mul_(2**15 - 1).short())
+    # Sorting by a hash shuffles the samples, and keeps the copies of one on the same side of any split.
+    mixture = 1e3 * randn(random, to_z, len(to_z) + 1)
+    hashes = (centred @ (to_z @ mixture[:-1])).add_(curved * (mixture[-1] / unit))
+    order = stable_order(hashes.frac_().abs_().mul_(2**15 - 1).short())
     rows = centred.index_select(0, order) @ torch.nn.functional.pad(to_z, (0, 2))
     rows[:, -2], rows[:, -1] = 1, curved.index_select(0, order) / unit
 
@@ -171,6 +192,6 @@ def standardise(inputs: Inputs, viscous: bool, random: torch.Generator) -> tuple
         gradients = (gradients[order] - slope[:dim]) * distance / unit
     to_gradient, rank = basis[:, :dim] * distance, int(varies.sum()) + 1
     data = Samples(
-        rows, weights[order], gradients, to_gradient, one.expand(dim), rank, rounding_loss, constraint
+        rows, weights[order], gradients, to_gradient, one.expand(dim), rank, rounding_loss, constraint, bounds
     )
-    return data, coordinates
+    return data, coordinates, order

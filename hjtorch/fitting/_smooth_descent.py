@@ -5,16 +5,28 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from hjtorch.fitting._gauss_newton import MAX_CG, GaussNewton
-from hjtorch.fitting._max_plus_descent import error_parameters, winners
+from hjtorch._inputs.chunks import map_chunks
+from hjtorch.fitting._gauss_newton import MAX_CG, GaussNewton, softmax
+from hjtorch.fitting._max_plus_descent import error_parameters, winners, within_bounds
 from hjtorch.fitting._samples import Net, Samples
-from hjtorch.functional import log_sum_exp
+from hjtorch.functional import log_sum_exp, max_plus
 
 
 def residuals(data: Samples, neurons: Tensor, eps: float) -> Tensor:
     """Value minus prediction. An eps of 0 means max-plus."""
     return -log_sum_exp(data.rows, *error_parameters(neurons), eps=eps) if eps else winners(data, neurons)[0]
+
+
+def tangent_planes(z: Tensor, net: Net) -> Tensor:
+    """[N, d]: the net's tangent plane at each z, in the form of a neuron."""
+    gamma = net.neurons.new_zeros(net.size)
+    if not net.eps:
+        return net.neurons[max_plus(z, net.neurons, gamma, return_indices=True)[1]]
+    planes = map_chunks(lambda z: softmax(z @ net.neurons.T, net.eps) @ net.neurons, z, width=net.size)
+    planes[:, -1] += log_sum_exp(z, net.neurons, gamma, eps=net.eps) - (planes * z).sum(1)
+    return planes
 
 
 def _evaluate(
@@ -37,6 +49,31 @@ def _evaluate(
     return net, lambda: torch.autograd.grad(total, step)[0] / 2
 
 
+def _step(
+    data: Samples, neurons: Tensor, matrix: GaussNewton, right: Tensor, ridge: float
+) -> tuple[Tensor, float, int]:
+    """As `GaussNewton.solve`, but within the bounds. This is a projected Newton step.
+
+    A coefficient stays at a bound that the gradient pushes it against. One that the step takes past a bound
+    is fixed there, and the step of the others is solved for again.
+    """
+    if data.bounds is None:
+        return matrix.solve(right, ridge)
+    lower, upper = (data.bounds[:, None] - neurons).flatten(1)
+    lower, upper = pad(lower, (0, 1), value=-math.inf), pad(upper, (0, 1), value=math.inf)
+    free = ((lower < -1e-12) | (right > 0)) & ((upper > 1e-12) | (right < 0))
+    step, rest = torch.zeros_like(right), right
+    for _ in range(4):
+        change, _, iterations = matrix.solve(rest, ridge, free)
+        unbounded = step + change
+        step = unbounded.clamp(lower, upper)
+        rest = right - matrix.product(step) - ridge * step
+        if torch.equal(step, unbounded):
+            break
+        free &= step == unbounded
+    return step, float(step @ (right + rest)), iterations
+
+
 def descend(
     data: Samples,
     neurons: Tensor,
@@ -53,23 +90,24 @@ def descend(
     with slopes that give huge errors away from the samples. It is weighted by the loss, so it vanishes on
     exact data.
     """
-    net, gradient = _evaluate(data, neurons, eps, learn_eps)
+    net, gradient = _evaluate(data, within_bounds(data, neurons), eps, learn_eps)
     unknowns = neurons.numel()
     dense = unknowns <= 100
     damping, gains = 1.0, [math.inf] * 3
     while net.steps < steps and net.loss > 1e-2 * data.rounding_loss and sum(gains[-3:]) > tolerance:
-        slopes = torch.nn.functional.pad(net.neurons[:, :-1], (0, 1))
+        slopes = pad(net.neurons[:, :-1], (0, 1))
         typical = float(slopes.square().sum(1).median()) / max(1, data.rank - 1)
         penalty, total = decay + net.loss / max(typical, 0.25), net.loss * len(data)
         matrix = GaussNewton(data, net, learn_eps, dense)
-        right = -gradient() - penalty * matrix.pull_back(torch.nn.functional.pad(slopes.flatten(), (0, 1)))
+        right = -gradient() - penalty * matrix.pull_back(pad(slopes.flatten(), (0, 1)))
         for _ in range(8):
             ridge = damping * net.loss + penalty + 1e-15 * len(data)
-            step, predicted, iterations = matrix.solve(right, ridge)
+            step, predicted, iterations = _step(data, net.neurons, matrix, right, ridge)
             moved = net.neurons + step[:-1].view_as(neurons)
+            moved = moved if data.bounds is None else moved.clamp(*data.bounds)
             squared_length, log_eps = torch.stack([step @ step, step[-1].clamp(-1.5, 1.5)]).tolist()
             predicted += ridge * squared_length
-            if predicted <= tolerance / 10 * total and damping <= 1:
+            if 0 <= predicted <= tolerance / 10 * total and damping <= 1:
                 return net
             trial, trial_gradient = _evaluate(data, moved, net.eps * math.exp(log_eps), learn_eps)
             growth = float((trial.neurons[:, :-1].square() - slopes[:, :-1].square()).sum())

@@ -51,6 +51,8 @@ OPTIONS = [
     {"neurons": "auto"},
     {"eps": "learn"},
     {"eps": 0.3, "viscous": True},
+    {"slopes": (-5, 5), "robust": True},
+    {"slopes": (-5, 5), "eps": 0.3},
     {"gradients": True},
     {"gradients": True, "eps": 0.3},
 ]

@@ -22,7 +22,7 @@ def test_the_curvature_is_the_gauss_newton_matrix(viscous, with_gradients):
     inputs = _arguments.read(
         randn(40, 2), randn(40), rand(40), rand(40), randn(40, 2) if with_gradients else None
     )
-    data, _ = standardise(inputs, viscous, torch.Generator().manual_seed(0))
+    data = standardise(inputs, viscous, torch.Generator().manual_seed(0))[0]
     project = data.viscous.project if viscous else lambda neurons: neurons
     neurons, eps = project(randn(3, 4)), 0.7
 

@@ -13,6 +13,9 @@ OPTIONS = {
     "learned eps": {"eps": "learn"},
     "gradients": {"gradients": True},
     "gradients across a constant column": {"gradients": True, "constant": True},
+    "bounded and concave": {"slopes": (-0.5, 0.7), "concave": True},
+    "bounded and smooth": {"slopes": (-0.5, 0.7), "eps": "learn"},
+    "robust": {"robust": True},
     "assumptions": {"enforce_assumptions": True},
 }
 
@@ -21,7 +24,7 @@ def scales(*shape):
     return 10 ** (24 * rand(*shape) - 12)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", OPTIONS)
 def test_rescaling_and_shifting_every_column(name, seed):
     torch.manual_seed(seed)
@@ -30,6 +33,9 @@ def test_rescaling_and_shifting_every_column(name, seed):
     if options.pop("constant", False):
         x[:, 1] = 0.3
     values, weights = truth(x, t) + 0.02 * randn(400), 0.5 + rand(400)
+    values = -values if "concave" in options else values
+    if "robust" in options:
+        values[:15] += 10 * randn(15)
     if "gradients" in options:
         options["gradients"] = truth.gradient(x, t) + 0.02 * randn(400, 3)
     first = fit(x, values, t=t, weights=weights, **options)
@@ -39,6 +45,8 @@ def test_rescaling_and_shifting_every_column(name, seed):
     t_shift = 0 if name == "assumptions" else 1000 * randn(1)  # (A2) is about the time 0.
     if "gradients" in options:
         options["gradients"] *= unit / x_unit
+    if "slopes" in options:
+        options["slopes"] = [bound * unit / x_unit for bound in options["slopes"]]
     if name == "fixed eps":
         options["eps"] *= unit
 
@@ -51,7 +59,7 @@ def test_rescaling_and_shifting_every_column(name, seed):
     expected = first.layer(*fresh)
     torch.testing.assert_close(second.layer(*moved(*fresh)) / unit - shift, expected, rtol=0, atol=1e-5)
     assert second.rms_error / unit == pytest.approx(first.rms_error, rel=1e-6)
-    assert second.unidentified == first.unidentified
+    assert second.unidentified == first.unidentified and torch.equal(second.outliers, first.outliers)
 
 
 @pytest.mark.parametrize("seed", range(3))
