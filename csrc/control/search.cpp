@@ -24,7 +24,7 @@ double from_target(const Problem& problem, double value) {
 // So most alternatives are dismissed without being solved.
 class Searcher {
   struct Candidate {
-    double lower;
+    double lower, allowed;
     bool solved;
     Size tried;  // How many of the solutions so far have been used to bound it.
   };
@@ -49,13 +49,16 @@ class Searcher {
     results_[kUpper] = kInfinity, results_[kAllowed] = 0, results_[kIndex] = search_.count;
     const double cutoff = search_.earliest ? 0 : extra ? *extra : kInfinity;
     ceiling_ = cutoff, undecided_ = false;
-    for (Size a = 0; a < search_.count; ++a) candidates_[a] = {-kInfinity, false, 0};
+    for (Size a = 0; a < search_.count; ++a) candidates_[a] = {-kInfinity, 0, false, 0};
     for (Size a; (a = next(remembered)) >= 0;)
       candidates_[a].tried < solutions_ ? bound(a) : settle(a, remembered);
 
-    double lower = kInfinity;
-    for (Size a = 0; a < search_.count; ++a) lower = min(lower, candidates_[a].lower);
+    double lower = kInfinity, lowest_allows = 0;
+    for (Size a = 0; a < search_.count; ++a)
+      if (candidates_[a].lower < lower) lower = candidates_[a].lower, lowest_allows = candidates_[a].allowed;
     results_[kLower] = min(lower, results_[kUpper]);
+    // The winner may be exact and allow no gap, while the lower bound comes from a larger problem.
+    results_[kAllowed] = max(lowest_allows, results_[kAllowed]);
     if (undecided_) results_[kAllowed] = Limits::quiet_NaN();
     for (Size i = 0; i < search_.width; ++i) write(search_, point * search_.width + i, results_[search_.first + i]);
     return !undecided_ && (search_.earliest || lower > cutoff || results_[kUpper] - lower <= results_[kAllowed]);
@@ -106,7 +109,7 @@ class Searcher {
     if (!best.closed()) solve(best, ceiling, search_.earliest ? ceiling - 3 * rounding : -kInfinity);
 
     const auto [upper, lower, allowed] = Bounds(best);
-    candidates_[a].lower = max(candidates_[a].lower, lower);
+    candidates_[a].lower = max(candidates_[a].lower, lower), candidates_[a].allowed = allowed;
     sources_[solutions_] = &problem.program;
     copy(best.weights, weights_ + solutions_++ * rows_, problem.rows);
     if (search_.earliest ? lower > 0 : !(upper < results_[kUpper])) return;

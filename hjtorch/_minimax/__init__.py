@@ -10,6 +10,6 @@ program    the saddle-point problem of the two, and the table of its results
 search     solving one program, or the least of several, on either backend
 proof      the bounds that a plan and weights prove
 interior   the interior-point method in plain torch, with `players`
-cpp        the same method in csrc/control, for CPU tensors
+cpp        the same method in csrc/control, for CPU tensors, with coordinate descent for far states
 bundle     any convex function as the target, by a sequence of programs
 """

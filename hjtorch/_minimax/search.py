@@ -29,13 +29,16 @@ class Alternatives:
         """The table of the least problem at each x [B, n], in float64, with a lower bound on all of them."""
         if self.packed and x.is_cpu and request.shift is None:
             return self._run(self.packed, x, request, False)
-        best = x.new_full((len(x), request.width), torch.inf)
+        best, lowest_allows = x.new_full((len(x), request.width), torch.inf), x.new_zeros(len(x))
         for index, (problem, left) in reversed(list(enumerate(self.problems))):
             cutoff = best[:, UPPER] - best[:, ALLOWED].nan_to_num(0, 0) / 100
             table = problem.solve(x, left, request._replace(cutoff=cutoff))
             table[:, INDEX], lower = index, best[:, LOWER].minimum(table[:, LOWER])
+            lowest_allows = table[:, ALLOWED].where(table[:, LOWER] < best[:, LOWER], lowest_allows)
             best = table.where((table[:, UPPER] < best[:, UPPER])[:, None], best)
             best[:, LOWER] = lower
+        # The winner may be exact and allow no gap, while the lower bound comes from a larger problem.
+        best[:, ALLOWED] = best[:, ALLOWED].maximum(lowest_allows)
         return best
 
     def earliest(self, x: Tensor, tolerance: float) -> Tensor:

@@ -57,7 +57,8 @@ class Game(NamedTuple):
         if not self.measured:
             answers = answers * pad(lengths[1:] / lengths[:-1], (1, 0))[:, None, None]
             effects = effects.roll(1, 0)
-        answers, taken = self._within(answers, 1 - 1e-9)
+        # What is left of the controls needs an interior. A thin polytope would be ill-conditioned.
+        answers, taken = self._within(answers, 1 - (1e-4 if self.controls.kind == Kind.POLYTOPE else 1e-9))
         # With `left` steps to go, the disturbances are those of the steps below `left`.
         acting = torch.ones(count + 1, count).to(taken).tril(-1)[..., None] * taken
         limits = 1 - (acting if self.measured else acting.roll(-1, 1))

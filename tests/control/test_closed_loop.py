@@ -158,6 +158,15 @@ def test_the_bounds_agree_in_a_convex_game(name, backend):
     assert V.as_layer(x).gap < 1e-6
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_disturbance_may_overpower_a_polytope_of_controls(seed):
+    torch.manual_seed(seed)
+    game = {"E": randn(3, 2), "disturbances": SETS["ellipsoid"](2, 3.0), "measured": seed % 2 == 0}
+    problem = {"controls": SETS["polytope"](3), "target": TARGETS["ball"](3), "horizon": 0.01, "steps": 5}
+    lower, upper = reach(*random_system(3, 3), **problem, **game).bounds(3 * randn(40, 3))
+    assert ((upper - lower) < 0.1).all()
+
+
 def test_without_measuring_the_bounds_close_as_the_steps_shorten():
     A, B = DOUBLE_INTEGRATOR
     x, problem = (

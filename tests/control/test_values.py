@@ -56,6 +56,24 @@ def test_every_backend_matches_clarabel_and_its_plan_attains_the_value(
         assert (controls(path.controls) <= 1e-13).all() and (lower <= upper).all()
 
 
+@pytest.mark.parametrize(("steps", "t"), [(1, 0.0), (7, 0.0), (7, 0.3), (60, 0.5)])
+@pytest.mark.parametrize("target", ["ellipsoid", "cylinder", "quadratic"])
+def test_far_states_get_the_reference_values_and_gradients(target, steps, t, monkeypatch):
+    """The C++ solver takes these by coordinate descent, one at a time or one in each lane."""
+    (A, B), x, results = random_system(3, 3), 30 * randn(21, 3), []
+    B[:, 1] = 0
+    problem = {"controls": SETS["box"](3), "target": TARGETS[target](3), "horizon": 1.0, "steps": steps}
+    for lanes in sorted({0, min(cpp.lanes, 2), cpp.lanes}):
+        monkeypatch.setattr(cpp, "lanes", lanes)
+        V = reach(A, B, **problem, tolerance=1e-8)
+        gradients = torch.autograd.grad(V(x, t).sum(), [*V.parameters()])
+        results.append([V(x, t), V(x[0], t), V.bounds(x, t).lower, V.momentum(x, t), *gradients])
+        close(V.target(V.trajectory(x, t).states[:, -1]), V(x, t), 1e-10)
+        for i, (found, reference) in enumerate(zip(results[-1], results[0], strict=True)):
+            # The error of a derivative is the square root of the value's.
+            assert (found - reference).norm() <= (1e-8 if i < 3 else 1e-4) * reference.norm()
+
+
 @pytest.mark.parametrize("name", ["ball", "box", "polytope", "1-norm", "quadratic", "half-space"])
 def test_a_plain_function_gives_the_value_of_its_class(name, device):
     (A, B), target, x = random_system(5, 2), TARGETS[name](5), states(5, 4).to(device)
@@ -152,6 +170,12 @@ def test_tubes_and_times_follow_a_value_that_is_not_monotone(kind, backend):
         close(V.tube(x, t), values.amin(0))
         durations = tensor([0] + [j / 4 - t for j in ends])[:, None].where(values <= 0, INF)
         close(V.time_to_reach(x, t), durations.amin(0))
+
+
+@pytest.mark.parametrize("order", [1, 2, INF])
+def test_the_tube_of_a_norm_is_zero_at_the_origin(order, backend):
+    V = reach(*DOUBLE_INTEGRATOR, controls=UNIT, target=convex.Norm(order), horizon=1.0, steps=4)
+    assert 0 <= V.tube(torch.zeros(2)) < 1e-13 and V.time_to_reach(torch.zeros(2)) == 0
 
 
 @pytest.mark.parametrize("seed", range(8))
