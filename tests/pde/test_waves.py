@@ -188,8 +188,6 @@ def test_cole_hopf_for_data_that_overflow_far_away():
 def test_cole_hopf_refuses_what_it_cannot_sum():
     with pytest.raises(ValueError, match="diverges"):
         pde.cole_hopf(lambda x: -kinetic(x), eps=0.1)(torch.zeros(1, 1), 2.0)
-    with pytest.raises(ValueError, match="at most 3"):
-        pde.cole_hopf(cosine, eps=0.1)(torch.zeros(9), 1.0)
 
 
 def one_norm_solution(x, t, eps):

@@ -9,9 +9,9 @@ from torch import Tensor
 from hjtorch._inputs.points import describe
 from hjtorch.pde._quadrature.integrand import Integrand
 from hjtorch.pde._quadrature.lattice import NEGLIGIBLE, Lattice, connected_parts
-from hjtorch.pde._quadrature.search import Findings, search
+from hjtorch.pde._quadrature.search import Findings
 
-MOST_NODES = 2**22
+_MOST_NODES = 2**22
 # At this spacing, in widths of the heat kernel, the rule is nearly exact for data that vary no faster.
 _SPACING = 0.6
 # With an irrational ratio, no two lattices meet a kink of the data in the same way.
@@ -20,10 +20,6 @@ _RATIO = (1 + math.sqrt(5)) / 2
 _FIRST_NODES, _SPARSE_FROM = 2**17, 2**12
 # From this many nodes, a further lattice takes noticeable time.
 _LARGE = 2**15
-
-
-class TooManyNodes(ValueError):
-    """The result did not settle on `MOST_NODES` nodes."""
 
 
 @dataclass
@@ -37,10 +33,13 @@ class _Part:
     tight: bool = False  # whether it has been trimmed as far as the tolerance allows
 
 
-@torch.no_grad()
-def converged_net(integrand: Integrand, quantity: str, tolerance: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Nodes [m, n] at which the quantity has settled, their `heights` less J, and the quantity itself."""
-    found = search(integrand, tolerance)
+def converged_net(
+    integrand: Integrand, found: Findings, quantity: str, tolerance: float, loosest: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+    """Nodes [m, n] at which the quantity has settled, their `heights` less J, the result and its error [B].
+
+    It is None if the quantity does not even settle to the `loosest` tolerance on `_MOST_NODES` nodes.
+    """
     parts = [_first_part(integrand, found)]
     settled: list[_Part] = []
     # The changes are multiples of what the tolerance allows. They are infinite until they can be measured.
@@ -49,26 +48,23 @@ def converged_net(integrand: Integrand, quantity: str, tolerance: float) -> tupl
         if all(_is_resolved(integrand, found, part) for part in parts):
             nodes, data, shifts = _net(integrand, parts + settled)
             result = integrand.evaluate(quantity, nodes, data + shifts)
+            allowed = tolerance * _size(integrand, quantity, result)
             if before is not None:
-                earlier, change = change, _change(integrand, quantity, result, before, tolerance)
+                changes = (result - before).abs().reshape(len(result), -1).amax(1)
+                changes -= integrand.rounding(quantity)
+                earlier, change = change, float((changes / allowed).nan_to_num(math.inf).max())
             before = result
             # Two lattices can agree by chance, but hardly to a thousandth of the tolerance. Otherwise the
             # change before must have been small too. Where a further lattice is cheap, we ask more of it.
             if not parts or change <= 1e-3 or (change <= 1 and earlier <= (1 if len(nodes) < _LARGE else 20)):
-                return nodes, shifts, result
+                return nodes, shifts, result, allowed * (1e-3 if change <= 1e-3 else 1)
 
         parts = [piece for part in parts for piece in _pieces(integrand, found, part, tolerance, change)]
         last_ratio, ratio = ratio, _affordable_ratio(integrand, parts, settled)
         if ratio < 1.2:
             # The change is the error of the coarser lattice. At a kink, that falls as the spacing squared.
-            if change <= last_ratio**2 and earlier <= 50:
-                return nodes, shifts, result
-            reached = f"changes by {change * tolerance:.1g}" if change < math.inf else "misses detail"
-            raise TooManyNodes(
-                f"The Cole-Hopf integral must reach a tolerance of {tolerance:.3g}, but on {MOST_NODES} "
-                f"nodes it still {reached}: initial is too rough or steep for this eps and t. Pass a larger "
-                "tolerance or eps."
-            )
+            excess = max(1, change / last_ratio**2, earlier / 50)
+            return (nodes, shifts, result, allowed * excess) if excess * tolerance <= loosest else None
         coarse, parts = parts, []
         for part in coarse:
             lattice = part.lattice.finer(ratio)
@@ -83,7 +79,7 @@ def _affordable_ratio(integrand: Integrand, parts: list[_Part], settled: list[_P
     """How many times finer the parts can be made. It is 0 if their spacing is already near rounding."""
     if min((part.lattice.spacing for part in parts), default=0) < 1e-9 * integrand.narrowest:
         return 0
-    room = MOST_NODES - sum(len(part.lattice) for part in settled)
+    room = _MOST_NODES - sum(len(part.lattice) for part in settled)
     return min(
         _RATIO, 0.98 * (max(room, 0) / sum(len(part.lattice) for part in parts)) ** (1 / integrand.dim)
     )
@@ -188,10 +184,8 @@ def _is_settled(integrand: Integrand, coarse: _Part, fine: _Part, tolerance: flo
     return bool(((old - new).abs() <= 1e-3 * tolerance * integrand.eps + 1e-14 * new.abs())[relevant].all())
 
 
-def _change(integrand: Integrand, quantity: str, result: Tensor, before: Tensor, tolerance: float) -> float:
-    """The largest change of the quantity, as a multiple of what the tolerance and rounding allow."""
-    sizes, changes = (a.abs().reshape(len(a), -1).amax(1) for a in (result, result - before))
+def _size(integrand: Integrand, quantity: str, result: Tensor) -> Tensor:
+    """What the tolerance is a share of, [B]."""
     if quantity == "value":  # The size of S would depend on a constant in J, so take S less J at the foot.
-        sizes = (integrand.action + (result - integrand.lowest).abs()).max()
-    allowed = tolerance * (integrand.unit(quantity) + sizes)
-    return float(((changes - integrand.rounding(quantity)) / allowed).nan_to_num(math.inf).max())
+        return integrand.unit(quantity) + (integrand.action + (result - integrand.lowest).abs()).max()
+    return integrand.unit(quantity) + result.abs().reshape(len(result), -1).amax(1)

@@ -1,0 +1,53 @@
+"""Reading the arguments of the switches in the data: minima, comparisons, and functions that level off.
+
+In many dimensions a well may fill so little of space that no random start lies in it, and outside it a switch
+may hide all trace of it. The switch's argument still has a slope, such as that of the distance to the well.
+This only suggests starts for the search, so an argument that leads nowhere does no harm.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hjtorch._inputs.functions import Function
+
+_COMPARISONS = {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
+_OF_TWO = {"minimum", "maximum", "fmin", "fmax", "logaddexp", "min", "max"}
+_OF_ONE = {
+    *("amin", "amax", "min", "max", "argmin", "argmax", "logsumexp", "softmax", "softmin", "log_softmax"),
+    *("clamp", "clamp_min", "clamp_max", "clip", "relu", "hardtanh", "softplus", "heaviside", "sign"),
+    *("exp", "exp2", "expm1", "sigmoid", "expit", "tanh", "cosh", "erf", "erfc", "ndtr"),
+}
+
+
+def arguments(function: Function, points: Tensor) -> list[Tensor]:
+    """The arguments [B, K_i] of each switch that the function meets at points [B, n], which need a graph."""
+    with _Recorder(len(points)) as recorder:
+        function(points)
+    return recorder.found
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, points: int) -> None:
+        super().__init__()
+        self.points = points
+        self.found: list[Tensor] = []
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").strip("_").removeprefix("special_")
+        if name in _COMPARISONS and len(args) == 2:
+            if isinstance(args[0], Tensor) and args[0].is_floating_point():
+                self._record(args[0] - args[1])
+        elif name in _OF_TWO or name in _OF_ONE:
+            for argument in args[: 2 if name in _OF_TWO else 1]:
+                self._record(argument)
+        return func(*args, **(kwargs or {}))
+
+    def _record(self, argument: Any) -> None:
+        if isinstance(argument, Tensor) and argument.requires_grad and self.points in argument.shape:
+            # The copy is safe from a switch that works in place.
+            rows = argument.movedim(argument.shape.index(self.points), 0).reshape(self.points, -1)
+            self.found.append(rows.to(torch.float64, copy=True))
