@@ -23,7 +23,7 @@ from bench.optim import mlp
 from bench.pde import HAMILTONIANS, kinetic, random_net
 from bench.stable import plain_torch
 from hjtorch import mnist, nn, pde
-from hjtorch.functional import log_sum_exp, max_plus
+from hjtorch.functional import lax_oleinik, log_sum_exp, max_plus
 from hjtorch.optim import HessianFree
 
 MARGIN = 1.15
@@ -74,6 +74,14 @@ def viscous(points):
     return [lambda: f(x, 0.5), lambda: 0.1 * ((x @ f.p.T + 0.5 * kinetic(f.p) - f.gamma) / 0.1).logsumexp(-1)]
 
 
+def soft_minimum(points):
+    x, u, a = torch.randn(points, 8), torch.randn(128, 8), torch.randn(128)
+    return [
+        lambda: lax_oleinik(x, u, a, t=0.5, eps=0.1),
+        lambda: -0.1 * (((x[:, None] - u).square().sum(-1) + a) / -0.1).logsumexp(-1),
+    ]
+
+
 def layers() -> Iterator[Case]:
     first, second = [autograd.value, autograd.gradient], [autograd.hessian_product]
     for op, own in ("max_plus", "active"), ("log_sum_exp", "laplacian"):
@@ -95,6 +103,7 @@ def layers() -> Iterator[Case]:
         yield Case(f"{op} under vmap", "batches", 2, 64, partial(batches, 0.1 * (op != "max_plus")))
     yield Case("MaxPlusHJ, three times", "points", 32, 1000, without_autograd(several_times))
     yield Case("ViscousHJ", "points", 32, 1000, without_autograd(viscous))
+    yield Case("lax_oleinik, soft", "points", 32, 1000, soft_minimum)
 
 
 def without_autograd(build):
