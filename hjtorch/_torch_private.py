@@ -4,7 +4,6 @@ A name that a later torch lacks raises an error when it is called, so it disable
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -43,14 +42,6 @@ forward_mode_enabled = _find("autograd.forward_ad._set_fwd_grad_enabled", "Forwa
 # in place of True for a leaf that torch.autograd.grad was asked about.
 will_execute_node = _find("_C._will_engine_execute_node", "Skipping unused gradients")
 
-# The innermost transform, and how vmap hides an axis. Through these a layer under vmap is 0.2 ms faster.
-_innermost_transform = _find("_functorch.pyfunctorch.retrieve_current_functorch_interpreter", "vmap")
-remove_batch = _find("_C._functorch._unwrap_batched", "vmap of a layer")
-add_batch = _find("_C._functorch._add_batch_dim", "vmap of a layer")
-
-# Removes the wrapper of a transform that has returned. Such a wrapper would hide a batch from `remove_batch`.
-unwrap_if_dead = _find("_C._functorch.unwrap_if_dead", "vmap of a layer")
-
 # `is_grads_batched` and `vectorize=True` run on an older vmap, which ignores a Function's vmap rule.
 is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", "is_grads_batched through a layer")
 remove_legacy_batch = _find("_remove_batch_dim", "is_grads_batched through a layer")
@@ -69,14 +60,6 @@ def forward_mode_active() -> bool:
         return forward_ad._current_level >= 0
     except AttributeError:
         return _find("autograd.forward_ad._current_level", "Detecting forward mode")()
-
-
-def innermost_vmap() -> Any:
-    """The innermost transform if it is vmap, and otherwise None. `with result.lower()` steps outside it."""
-    with suppress(NotImplementedError):
-        if transforms_active() and (transform := _innermost_transform()).key().name == "Vmap":
-            return transform
-    return None
 
 
 def exporting() -> bool:

@@ -62,30 +62,6 @@ def test_will_execute_node():
     assert seen == [[True, False], [False, True], [True, True]]
 
 
-def test_innermost_vmap():
-    x = torch.randn(2, 3)
-
-    def double(column):
-        transform = private.innermost_vmap()
-        whole, dim = private.remove_batch(column, transform.level())
-        assert torch.equal(whole, x) and (dim, transform.batch_size()) == (1, 3)
-        assert private.remove_batch(x, transform.level())[1] is None
-        with transform.lower():
-            assert not private.transforms_active()
-        return private.add_batch(2 * whole.T, 0, transform.level())
-
-    assert torch.equal(torch.vmap(double, 1)(x), 2 * x.T)
-    seen = [private.innermost_vmap()]
-    torch.vmap(torch.func.grad(lambda row: seen.append(private.innermost_vmap()) or row.sum()))(x)
-    assert seen == [None, None]
-
-
-def test_unwrap_if_dead():
-    x, escaped = torch.ones(2), []
-    torch.func.grad(lambda a: escaped.append(a) or private.unwrap_if_dead(a).sum())(x)
-    assert escaped[0] is not x and private.unwrap_if_dead(escaped[0]).data_ptr() == x.data_ptr()
-
-
 def test_legacy_batches():
     x, grads = torch.ones(2, requires_grad=True), torch.randn(3, 2)
 

@@ -69,8 +69,6 @@ class Operator(torch.autograd.Function):
         # The older vmap batches only gradients and tangents, and a call with those has more tensors.
         if more and any(isinstance(a, Tensor) and private.is_legacy_batched(a) for a in tensors):
             return cls._legacy_vmap(Constants(sizes, option), tensors)
-        if transform := private.innermost_vmap():
-            return cls._under_vmap(transform, Constants(sizes, option), tensors)
         return cls.general.apply(Constants(sizes, option), *tensors)
 
     @classmethod
@@ -143,18 +141,6 @@ class Operator(torch.autograd.Function):
         elif axis:
             results = [a if a is None else a.movedim(axis, 0).contiguous() for a in results]
         return tuple(results)
-
-    @classmethod
-    def _under_vmap(cls, transform: Any, constants: Constants, tensors: Sequence[Any]) -> Results:
-        """Do what `apply` would do around the `vmap` rule, which there takes 0.2 ms."""
-        level, unwrap, live = transform.level(), private.remove_batch, private.unwrap_if_dead
-        pairs = [unwrap(live(a), level) if isinstance(a, Tensor) else (a, None) for a in tensors]
-        whole, dims = zip(*pairs, strict=True)
-        with transform.lower():
-            if all(dim is None for dim in dims):
-                return cls.call(constants.sizes, constants.option, Inputs._make(whole[:6]), *whole[6:])
-            results = cls._merged_call(transform.batch_size(), dims, constants, whole)
-        return [a if a is None else private.add_batch(a, 0, level) for a in results]
 
     @classmethod
     def _legacy_vmap(cls, constants: Constants, tensors: Sequence[Any]) -> Results:
