@@ -75,6 +75,7 @@ def han_jentzen_e(table: Table, device: str, seeds: range) -> None:
 def others(table: Table, device: str) -> None:
     """Seconds are for each point, and errors are the largest among the points."""
     for make, dim, eps, size, count in CASES:
+        torch.manual_seed(0)
         problem, x = make(dim, eps), size * torch.randn(count, dim, dtype=torch.float64).to(device)
         errors, estimates, seconds = estimate(problem, eps, x)
         table.add(
@@ -95,7 +96,6 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=100, help="for Han, Jentzen and E's problem")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    torch.manual_seed(0)
     table = Table("viscous", options.device)
     han_jentzen_e(table, options.device, range(options.seeds))
     others(table, options.device)

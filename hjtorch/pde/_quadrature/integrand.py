@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hjtorch._distances import soft_minimum
+from hjtorch._inputs.chunks import map_chunks
 from hjtorch._inputs.functions import Function, call
 from hjtorch.functional import max_plus
 
@@ -47,8 +48,10 @@ class Integrand:
         return torch.addmm(self.origin, nodes, self.axes)
 
     def data(self, nodes: Tensor) -> Tensor:
-        """J at nodes [m, n]."""
-        return call(self.initial, self.place(nodes), "initial")
+        """J at nodes [m, n], in chunks that leave room for wide temporaries in the data."""
+        return map_chunks(
+            lambda some: call(self.initial, self.place(some), "initial"), nodes, width=64, iterative=True
+        )
 
     def record(self, nodes: Tensor, data: Tensor) -> None:
         """Lower `lowest` to the cost of these nodes, at which J is `data` [m]."""

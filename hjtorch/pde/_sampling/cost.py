@@ -12,8 +12,10 @@ from hjtorch._inputs.functions import Function, call
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.points import describe
 
-# Chunks leave room for this many numbers a sample, since the data may have wide temporaries.
+# A sample costs about as much as this many coordinates, however few it has.
 LEAST_WIDTH = 16
+# Each call of the data leaves room for this many numbers a sample, since they may have wide temporaries.
+_DATA_WIDTH = 512
 
 
 @dataclass
@@ -76,7 +78,7 @@ class Cost:
         return torch.addcmul(self.x[:, None], self.width[:, None, None], offsets).flatten(0, 1)
 
     def _map(self, function: Any, offsets: Tensor) -> Any:
-        width = max(self.x.shape[1], LEAST_WIDTH)
+        width = max(self.x.shape[1], _DATA_WIDTH)
         return map_chunks(function, self._places(offsets), width=width, iterative=True)
 
 

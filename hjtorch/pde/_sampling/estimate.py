@@ -150,8 +150,10 @@ class _Estimator:
         eps, rate, root = self.cost.eps, self.cost.eps / self.t, math.sqrt(self.dim)
         at_centre, distance = self.cost.anywhere(self.centre).nan_to_num(posinf=0), self.centre.norm(dim=1)
         # The part of the integral that no sample has reached is about as heavy as the heaviest sample.
+        # The more that sample exceeds the mean, the longer the weights' tail, and the larger the allowance.
         heaviest = self.samples.heaviest / self.samples.sums[:, :, 0, 0].sum(1)
-        unseen = 2 * self.inexact * heaviest + self.plan.missing
+        allowance = 2 + (heaviest * self.samples.sums[:, :, 1, 0].sum(1)).clamp_min(1).log()
+        unseen = allowance * self.inexact * heaviest + self.plan.missing
         value, value_error = self._jackknife("value")
         value_error += eps * unseen
         if self.quantity == "value":
