@@ -25,7 +25,8 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
             raise NotImplementedError(
                 f"{type(args[0]).__name__} iterates to a tolerance, so it cannot be exported. Finite nets "
                 "can: MaxPlusHJ, LogSumExpHJ, ViscousHJ and the Lax-Oleinik nets. For a solution from "
-                "pde.solve, export solution.as_layer(x, t), which equals it at those points."
+                "pde.solve or control.reach, export solution.as_layer(x, t), which touches it at those "
+                "points."
             )
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(wrapper)(*args, **kwargs)

@@ -104,7 +104,7 @@ class ReachModule(ModuleWithSettings):
         problem = self._current()
         if not torch.is_grad_enabled():
             return self._columns(problem, x, t, search, UPPER, None)
-        if not isinstance(t, float | int) or not isinstance(x, Tensor):
+        if not isinstance(t := _as_number(t), float) or not isinstance(x, Tensor):
             return self._at_times(partial(self._value, search=search), x, t, record=True)
         assert self._known
         watch = self._known[0]
@@ -126,14 +126,14 @@ class ReachModule(ModuleWithSettings):
         """Columns of the table at x [..., n]: [..., count], or [...] for one column with a count of None."""
         width = count or 1
         # The usual call goes straight to the C++ solver, since the checks would cost more than the solve.
-        if type(x) is Tensor and x.is_cpu and x.dtype in _DIRECT_DTYPES and type(t) in (float, int):
-            found, shape = (problem.moments if search == VALUE else problem.tubes).get(t), x.shape  # type: ignore[arg-type]
+        t = _as_number(t)
+        if type(x) is Tensor and x.is_cpu and x.dtype in _DIRECT_DTYPES and isinstance(t, float):
+            found, shape = problem.at_step(t) if search == VALUE else problem.tubes.get(t), x.shape
             packed = found and found[0].packed
             if packed and shape and shape[-1] == problem.dim and x.is_contiguous() and not x.is_neg():
                 results = x.new_empty(size=(*shape[:-1], count) if count else shape[:-1])
-                if not packed.run(
-                    x, results, x.numel() // problem.dim, first, width, self.tolerance, search == EARLIEST
-                ):
+                points = x.numel() // problem.dim
+                if not packed.run(x, results, points, first, width, self.tolerance, search == EARLIEST):
                     return results
 
         def columns(x: Tensor, t: float) -> Tensor:
@@ -181,3 +181,10 @@ class ReachModule(ModuleWithSettings):
                 f"t must be one time for all the states here, got {t!r}. Call once for each time."
             )
         return float(t)
+
+
+def _as_number(t: Any) -> Any:
+    """A single time as a float, and anything else as it is."""
+    if isinstance(t, (float, int)):
+        return float(t)
+    return t.item() if isinstance(t, Tensor) and t.ndim == 0 and not t.requires_grad else t

@@ -1,7 +1,6 @@
 """All that is computed from a `Reach` module's tensors, for as long as they keep their values."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,7 +79,7 @@ class Problem:
         )
         self._on_grid: dict[int, Schedule] = {}
         self._off_grid: tuple[float, dict[int, Schedule]] = math.nan, {}
-        self.moments: dict[float, Moment] = {}
+        self._moments: dict[float, Moment] = {}
         self.tubes: dict[float, Horizons] = {}
 
     def _disturbances(self, module: Any) -> UnitSet | None:
@@ -122,14 +121,14 @@ class Problem:
 
     def moment(self, t: float) -> Moment:
         """V's problems at time t."""
-        if (found := self.moments.get(t)) is None:
-            step, on_grid = self.locate(t)
-            schedule, left = self._schedule(t, self.count), self.count - step
-            found = Moment(
-                Alternatives([(each, left) for part in schedule.guaranteed for each in part]), schedule, left
-            )
-            if on_grid and len(self.moments) < _MOST_CACHED:
-                self.moments[t] = found
+        return self.at_step(t) or self._moment(t)
+
+    def at_step(self, t: float) -> Moment | None:
+        """The same if t is the start of a step, in which case they are kept."""
+        if (found := self._moments.get(t)) is None and self.locate(t)[1]:
+            found = self._moment(t)
+            if len(self._moments) < _MOST_CACHED:
+                self._moments[t] = found
         return found
 
     def horizons(self, t: float) -> Horizons:
@@ -149,6 +148,11 @@ class Problem:
         if on_grid and len(self.tubes) < _MOST_CACHED:
             self.tubes[t] = result
         return result
+
+    def _moment(self, t: float) -> Moment:
+        schedule, left = self._schedule(t, self.count), self.count - self.locate(t)[0]
+        problems = [(each, left) for part in schedule.guaranteed for each in part]
+        return Moment(Alternatives(problems), schedule, left)
 
     def _schedule(self, t: float, end: int) -> Schedule:
         """One that ends after `end` steps, and that has a step starting at t."""

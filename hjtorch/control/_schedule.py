@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -77,15 +77,21 @@ class Schedule:
     def answer(self, left: int, winners: Tensor, disturbance: Tensor) -> Tensor:
         """What the winning problems [B] add to the control [B, k] for the present disturbance [B, l]."""
         assert self.game
-        unit, controls = self.game.disturbances.to(winners.device), self.game.controls.to(winners.device)
-        scales = vector_norm(unit.axes, dim=1).clamp_min(1e-100)
-        own = ((disturbance - unit.center) / scales * unit.axes.any(1)) @ torch.linalg.pinv(
-            unit.axes / scales[:, None]
-        ).T
+        unit, (inverse, gains) = self.game.disturbances.to(winners.device), self._answers
+        own = (disturbance - unit.center) @ inverse.to(disturbance)
         # The answer to a disturbance from outside its set must still keep the control within its own.
         own = own / unit.heights(own).amax(1, keepdim=True).clamp_min(1)
-        gains = torch.stack([each[left - 1] for each in self._immediate]).to(own)[winners] * (left > 0)
-        return (gains @ own[..., None])[..., 0] @ controls.axes.T
+        return (gains[left].to(own)[winners] @ own[..., None])[..., 0]
+
+    @cached_property
+    def _answers(self) -> tuple[Tensor, Tensor]:
+        """The map into the disturbances' unit set, and for each time and problem that on to the control."""
+        assert self.game
+        axes = self.game.disturbances.axes
+        scales = vector_norm(axes, dim=1, keepdim=True)
+        scales = scales.where(scales > 0, 1)
+        gains = self.game.controls.axes @ torch.stack(self._immediate, 1)
+        return torch.linalg.pinv(axes / scales).T / scales, torch.cat([torch.zeros_like(gains[:1]), gains])
 
     def _motion(self, controls: UnitSet) -> Motion:
         sets = [controls, self.setting.disturbances] if self.setting.disturbances else [controls]

@@ -132,6 +132,8 @@ def test_each_state_may_have_its_own_time(device):
     for method in V, V.tube, V.time_to_reach, V.momentum, V.control:
         close(method(x, t), torch.stack([method(x[:, i], float(t[i])) for i in range(3)], 1), 1e-4)
     close(V(x, 1.0), V.target(x), 1e-12)
+    for same in torch.tensor(0.3), t[0], t.cpu().numpy()[0], t[:1]:
+        close(V(x, same), V(x, 0.3))
     assert V.control(x[:0]).shape == (0, 3, 1) and V(x[:0], t).shape == (0, 3)
     for dtype in torch.float32, torch.bfloat16:
         assert V(x.to(dtype)).dtype == V.time_to_reach(x.to(dtype)).dtype == dtype
