@@ -4,7 +4,7 @@ import torch
 from _common import options, save
 from matplotlib.figure import Figure
 
-from hjtorch import pde
+from hjtorch import pde, plot
 from hjtorch.nn import MaxPlusHJ
 
 settings = options(__doc__)
@@ -29,14 +29,13 @@ first.legend()
 # A plane through a problem in eight dimensions.
 torch.manual_seed(0)
 initial = MaxPlusHJ.from_parameters(p=torch.randn(24, 8), gamma=torch.rand(24)).requires_grad_(False)
-axis = torch.linspace(-4, 4, 15 if settings.quick else 150)
-x = torch.nn.functional.pad(torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1), (0, 6))
 cases = (
     ("J, n = 8", kinetic, 0.0),
     ("H = |p|^2 / 2, t = 1", kinetic, 1.0),
     ("H = |p|_1, t = 1", lambda p: p.abs().sum(-1), 1.0),
 )
 for axes, (title, hamiltonian, t) in zip(panels, cases, strict=True):
-    axes.contourf(axis, axis, pde.solve(initial, hamiltonian, convexity="convex")(x, t), 14)
-    axes.set(title=title, xlabel="x_1", ylabel="x_2")
+    solution, resolution = pde.solve(initial, hamiltonian, convexity="convex"), 15 if settings.quick else 150
+    plot(solution, torch.zeros(8), limits=(-4, 4), t=t, resolution=resolution, ax=axes, colorbar=False)
+    axes.set(title=title)
 save(figure, settings)
