@@ -118,6 +118,7 @@ def _bound(bound: Any, dim: int, layout: Layout | None, unbounded: float) -> np.
 def _slopes(slopes: Any, dim: int, layout: Layout | None) -> Tensor | None:
     if slopes is None:
         return None
+    slopes = slopes.tolist() if isinstance(slopes, Tensor | np.ndarray) else slopes
     if not isinstance(slopes, tuple | list) or len(slopes) != 2:
         raise TypeError(
             f"slopes must be a pair (lower, upper), got {slopes!r}. Pass (0, None) for an increasing fit."

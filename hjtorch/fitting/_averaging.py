@@ -39,6 +39,9 @@ def has_sharp_kinks(search: Search, net: Net) -> bool:
     # for each.
     if count * search.gain(rounded, net) < 4 * net.size - 2:
         return False
+    # A curved function can pass that test by chance. Its net then has a neuron that is barely needed.
+    if count * max(search.gain(rounded, net), search.gain(search.contract(net, net.size - 1), net)) < 80:
+        return False
     learned = replace(search, learn_eps=True).descend(rounded.neurons, eps, 10, 1e-4)
     return count * search.gain(net, learned) < 8
 

@@ -131,7 +131,8 @@ def fit(
             float32 or narrower, unless a large offset needs float64.
         values: [N].
         neurons: how many the layer has, or "auto" to choose by cross-validation. Neurons that the samples
-            do not need never win, and are listed in the result's `unidentified`.
+            do not need never win, and are listed in the result's `unidentified`. On a curved function,
+            "auto" gives a max-plus layer that averages several fits, with up to 1,024 neurons.
         t: times [N], one number, or [N, times] for a multi-time layer. Without it this is convex regression.
         eps: None for a `MaxPlusHJ`; a number or "learn" for a `LogSumExpHJ`.
         weights: [N], non-negative. Use 1 / variance.

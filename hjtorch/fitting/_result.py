@@ -22,7 +22,8 @@ class Fit:
         rms_error: its weighted root mean square error on the values, without the outliers.
         iterations: the Gauss-Newton steps of the whole search.
         unidentified: the indices of the neurons that the samples do not determine.
-        held_out_errors: with neurons="auto", the held-out RMS error for each number of neurons tried.
+        held_out_errors: with neurons="auto", the held-out RMS error for each number of neurons tried. The
+            entry for a layer that averages several nets is that of a single one.
         max_error: the largest absolute error on a value of positive weight, without the outliers.
         outliers: a boolean tensor with an entry for each sample, True where `robust` left it out.
 
@@ -60,7 +61,7 @@ class Fit:
 
         A frame's columns are picked by name, and its categories are encoded as they were in the fit.
         """
-        points = self._tensor("x", x, self._x_layout)
+        points = self._tensor("x", _tables.row_as_frame(x, self._x_layout), self._x_layout)
         return points[..., None] if self.layer.dim == 1 and points.ndim < 2 else points
 
     def predict(self, x: Array, t: Array = 0.0) -> Any:
@@ -69,6 +70,7 @@ class Fit:
         The result is a series for a frame or series, a tensor for a tensor, and otherwise a NumPy array. A
         row with a missing value gives NaN.
         """
+        x = _tables.row_as_frame(x, self._x_layout)
         _tables.check_same_rows(x=x, t=t)
         points, times = self.points(x), self._tensor("t", t, self._t_layout)
         if self.layer.times is None and times.ndim == points.ndim and times.shape[-1] == 1:

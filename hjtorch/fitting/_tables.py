@@ -42,6 +42,12 @@ def _frame(name: str, table: Any) -> Any:
     return frame
 
 
+def row_as_frame(value: Any, layout: Layout | None) -> Any:
+    """A series that is labelled by the columns, such as frame.iloc[0], is one row. Others are unchanged."""
+    is_row = layout and len(layout) > 1 and is_table(value) and value.ndim == 1
+    return value.to_frame().T if is_row and all(label in value.index for label in layout or ()) else value
+
+
 def layout_of(name: str, table: Any, categories: bool = False) -> Layout:
     """The layout of a table. Without `categories`, every column is to be read as numbers."""
     layout: Layout = {}

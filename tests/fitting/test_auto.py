@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import nnls
 
 from hjtorch import fit
 from tests.fitting.nets import rand, randn
@@ -27,6 +28,27 @@ def test_beside_the_best_affine_function(seed, curved):
     assert result.layer.neurons in result.held_out_errors
 
 
+def test_no_worse_than_non_parametric_least_squares():
+    """In one dimension, that is a non-negative combination of min(x, knot) with a knot at every sample."""
+    ratios = []
+    for rows in 50, 80, 100, 150, 200, 300:
+        x, fresh = 1 + 9 * rand(rows), 1 + 9 * rand(1000)
+        values = x.log() + 0.05 * randn(rows)
+
+        def hinges(points, x=x):
+            return torch.column_stack(
+                [points[:, None].minimum(x), torch.ones(len(points), 2) * torch.tensor([1, -1])]
+            ).numpy()
+
+        weights = nnls(hinges(x), values.numpy())[0]
+        result = fit(x, values, "auto", concave=True, slopes=(0, None))
+        assert result.layer.p.min() >= 0
+        ratios.append(
+            rms(result.predict(fresh) - fresh.log()) / rms(hinges(fresh) @ weights - fresh.log().numpy())
+        )
+    assert np.mean(ratios) < 1 and max(ratios) < 1.3
+
+
 def test_the_average_beats_each_size_on_a_curved_function(device):
     x, fresh = 2 * rand(400, 3) - 1, 2 * rand(2000, 3) - 1
     values = x.square().sum(1) + 0.1 * randn(400)
@@ -35,6 +57,14 @@ def test_the_average_beats_each_size_on_a_curved_function(device):
         for neurons in ("auto", 6, 12, 24)
     )
     assert auto < 0.8 * min(fixed)
+
+
+def test_gentle_curvature_in_every_column_is_found():
+    """No single kink stands out from this noise."""
+    x, fresh = randn(150, 6), randn(2000, 6)
+    result = fit(x, 0.15 * x.square().sum(1) + randn(150), "auto")
+    assert result.layer.neurons > 1
+    assert result.predict(3 * fresh).mean() > result.predict(fresh).mean() + 1
 
 
 def test_a_clear_kink_gives_two_neurons():

@@ -50,6 +50,7 @@ def test_prediction_goes_by_name(table):
         pd.testing.assert_series_equal(result.predict(new.assign(region=region)), values[new.index])
     assert result.layer.momentum(result.points(new)).shape == (len(new), 5)
     assert result.predict(x[:0]).empty
+    pd.testing.assert_series_equal(result.predict(x.iloc[7]), values.iloc[[7]])
 
     gaps = x.convert_dtypes()
     gaps.iloc[3, 1], gaps.iloc[5, 3] = pd.NA, np.nan
