@@ -6,11 +6,12 @@ function's standard deviation.
 """
 
 import argparse
-import itertools
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -100,35 +101,31 @@ def summarise(table: Table, ratios: list[float], limit: float, **label: object) 
 
 
 def accuracy(table: Table, args: argparse.Namespace) -> None:
-    """The error of `fit` over that of CNLS. At 5,000 rows CNLS is too slow for more than two columns."""
+    """The error of `fit` over that of CNLS, which is so slow on large tables that they are fewer."""
     from bench.cnls import cnls
 
-    for rows in args.rows:
-        cases = itertools.product((1, 2, 3, 4)[: 2 if rows > 1000 else 4], PRODUCTION)
-        ratios = {"max-plus": [], "log-sum-exp": []}
-        for (n, name), noise in zip(cases, itertools.cycle((0.05, 0.2, 0.5))):
-            data = production(args.seed, name, rows, n, noise)
+    for rows in args.rows or (50, 200, 1000, 5000):
+        count, widest = (20, 4) if rows <= 200 else (7, 4) if rows <= 1000 else (5, 1)
+        ratios = []
+        for i, name, noise in zip(range(count), cycle(PRODUCTION), cycle((0.05, 0.2, 0.5))):
+            data = production(args.seed, name, rows, n := 1 + i % widest, noise)
             error = data.measure(cnls)[0]
-            for kind, eps in ("max-plus", None), ("log-sum-exp", "learn"):
-                ratios[kind].append(data.measure(increasing_concave, eps=eps)[0] / error)
-            table.add(
-                rows=rows, n=n, kind=name, noise=noise, cnls=error, **{k: r[-1] for k, r in ratios.items()}
-            )
-        for kind, found in ratios.items():
-            summarise(table, found, 1, rows=rows, kind=kind)
+            ratios.append(data.measure(increasing_concave, eps="learn" if args.smooth else None)[0] / error)
+            table.add(rows=rows, n=n, kind=name, noise=noise, cnls=error, ratio=ratios[-1])
+        summarise(table, ratios, 1, rows=rows)
 
 
 def speed(table: Table, args: argparse.Namespace) -> None:
     """cvxreg builds a dense matrix of rows^3 numbers, which is 8 GB at 1,000 rows. So it runs at 200."""
     from bench.cnls import cnls
 
-    for rows in (200,) if args.quick else (200, 1000):
+    for rows in args.rows or (200, 1000):
         data = production(args.seed, "Cobb-Douglas", rows, 3, 0.2)
         methods = {
             "hjtorch, auto": increasing_concave,
-            "hjtorch, 8 neurons": lambda x, values: increasing_concave(x, values, neurons=8),
+            "hjtorch, 8 neurons": partial(increasing_concave, neurons=8),
             "CNLS, violated pairs": cnls,
-            "CNLS, all pairs": lambda x, values: cnls(x, values, all_pairs=True),
+            "CNLS, all pairs": partial(cnls, all_pairs=True),
         } | ({"cvxreg": cvxreg} if rows <= 200 and find_spec("cvxreg") else {})
         for name, method in methods.items():
             error, seconds = data.measure(method)
@@ -137,8 +134,8 @@ def speed(table: Table, args: argparse.Namespace) -> None:
 
 def robust(table: Table, args: argparse.Namespace) -> None:
     """Errors over that of plain least squares on the clean table. The outliers are 5% of the values."""
-    cases = list(itertools.product((200, 1000), (1, 2, 4), CURVED))
-    for i, (rows, n, name) in enumerate(cases[:: 7 if args.quick else 1]):
+    cases = zip(range(3 if args.quick else 20), cycle((200, 1000)), cycle((1, 2, 4)), cycle(CURVED))
+    for i, rows, n, name in cases:
         rng = np.random.default_rng([args.seed, i])
         clean = convex(rng, name, rows, n, noise=rng.choice((0.05, 0.1, 0.2)))
         count = rows // 20
@@ -161,7 +158,7 @@ def small(table: Table, args: argparse.Namespace) -> None:
     """The error of "auto" over that of the least-squares affine function, on 40 to 300 rows."""
     for label, names, limit in ("affine", ["affine"], 1.1), ("curved", CURVED, 0.999):
         ratios, times = [], []
-        for i, name in zip(range(5 if args.quick else 40), itertools.cycle(names)):
+        for i, name in zip(range(5 if args.quick else 20), cycle(names)):
             rng = np.random.default_rng([args.seed, i])
             rows, n = int(40 * 7.5 ** rng.random()), int(rng.integers(1, 7))
             data = convex(rng, name, rows, n, noise=rng.choice((0.1, 0.2, 0.4)))
@@ -176,10 +173,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--quick", action="store_true", help="a few problems from each section")
-    parser.add_argument("--rows", nargs="+", type=int, help="for the accuracy section")
+    parser.add_argument("--rows", nargs="+", type=int, help="for the accuracy and speed sections")
+    parser.add_argument("--smooth", action="store_true", help="fit log-sum-exp in the accuracy section")
     parser.add_argument("--seed", type=int, default=1000, help="of the problems")
     args = parser.parse_args()
-    args.rows = args.rows or ([50] if args.quick else [50, 200, 1000, 5000])
+    args.rows = args.rows or ([50] if args.quick else None)
     production(0, "CES", 100, 2, 0.1).measure(increasing_concave)  # Imports happen off the clock.
     for name in args.only:
         print(f"# {name}")

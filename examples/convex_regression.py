@@ -8,7 +8,6 @@ under heavy noise, so there the task is not to overfit.
 from importlib.util import find_spec
 
 import numpy as np
-import torch
 from _common import options, save
 from matplotlib.figure import Figure
 from sklearn import datasets, ensemble, linear_model, model_selection
@@ -19,9 +18,7 @@ args = options(__doc__)
 
 
 def ours(eps):
-    return lambda x, y, new: (
-        hjtorch.fit(x, y, "auto", eps=eps, progress=False).layer(torch.from_numpy(new)).detach().numpy()
-    )
+    return lambda x, y, new: hjtorch.fit(x, y, "auto", eps=eps, progress=False).predict(new)
 
 
 def scikit(model):
