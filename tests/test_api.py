@@ -16,7 +16,7 @@ import hjtorch
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 PUBLIC = {
-    "hjtorch": "backend_for fit functional nn optim pde",
+    "hjtorch": "backend_for fit functional nn optim pde plot",
     "hjtorch.functional": "lax_oleinik log_sum_exp max_plus",
     "hjtorch.nn": """MaxPlusHJ LogSumExpHJ ViscousHJ LaxOleinikHJ ConcaveLaxOleinikHJ RiccatiHJ
         IntegratedRiccatiHJ StableNet EulerNet AntisymmetricNet VerletNet LeapfrogNet HamiltonianNet
