@@ -1,7 +1,6 @@
 """The least value of a convex target at z + sum_j G_j u_j, over controls u_j in a convex set, with a proof.
 
-This package lies above `convex` and `nn`, and below `pde` and `control`. Hopf's formula with a norm for the
-Hamiltonian is its case of one step with G = I.
+This package lies above `convex` and `nn`, and below `control`.
 
 sets       a set of controls, as the image of a unit set
 polytopes  the linear programs and the centre that this takes for a polytope
