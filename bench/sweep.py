@@ -22,7 +22,7 @@ from bench.measure import Table, peak_megabytes, time_call
 from bench.optim import mlp
 from bench.pde import HAMILTONIANS, kinetic, random_net
 from bench.stable import plain_torch
-from hjtorch import mnist, nn, pde
+from hjtorch import control, convex, mnist, nn, pde
 from hjtorch.functional import lax_oleinik, log_sum_exp, max_plus
 from hjtorch.optim import HessianFree
 
@@ -131,6 +131,9 @@ def equations() -> Iterator[Case]:
     shifted = nn.ConcaveLaxOleinikHJ(4, 128, initial=concave)
     riccati = nn.RiccatiHJ(4, 4, horizon=2.0, B=torch.eye(4), C=torch.eye(4))
     exact = pde.solve(net, concave, convexity="concave")
+    system = {"A": torch.ones(2).diag(2), "B": torch.eye(4)[:, 2:], "controls": convex.Box(-1, 1)}
+    steer = partial(control.reach, **system, target=convex.Ball(0.0, 0.1), horizon=2.0)
+    calm, game = steer(), steer(E=system["B"], disturbances=convex.Box(-0.1, 0.1))
     for name, usual, *arguments in [
         (
             "solve, concave",
@@ -176,6 +179,11 @@ def equations() -> Iterator[Case]:
         ("RiccatiHJ.control", 1000, lambda: riccati.control, 4),
         ("IntegratedRiccatiHJ", 1000, riccati.integrated, 4),
         ("RiccatiHJ.trajectory", 100, lambda: riccati.trajectory, 4),
+        ("reach", 1000, steer, 4),
+        ("Reach.trajectory", 1000, lambda: calm.trajectory, 4),
+        ("Reach.time_to_reach", 1000, lambda: calm.time_to_reach, 4),
+        ("Reach.as_layer", 100, lambda: calm.as_layer, 4),
+        ("Reach.bounds, game", 100, lambda: game.bounds, 4),
         ("conjugate", 100, lambda: lambda p, _: pde.conjugate(net, p / 4), 4),
         ("hamiltonian", 100, lambda: lambda p, _: pde.hamiltonian(net, p / 4), 4),
         ("tangent_planes", 1000, lambda: lambda x, _: pde.tangent_planes(kinetic, x), 4),
