@@ -6,7 +6,7 @@ TESTED := torch>=2.11,<2.17,!=2.12.*,!=2.13.*,!=2.15.*
 # The interpreter of Triton 3.6, which comes with torch 2.11, needs an older NumPy.
 VERSIONS := '$(if $(TORCH),torch==$(TORCH).*,$(TESTED))' $(if $(filter 2.11,$(TORCH)),'numpy<2.4') $(PINS)
 BIN := $(abspath $(VENV))/bin
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/* csrc/*/*)
 
 .PHONY: demo test lint packaging bench gpu
 

@@ -43,7 +43,7 @@ def faults(key: str, capability: int) -> list[str]:
         units.add(facts["tensor_cores"])
         if facts["shared"] > shared:
             found.append(f"sm_{capability} {key}: {kernel.name} has {facts}")
-    if capability == 90 and key.startswith(("halves", "half", "tf32")) and "wgmma" not in units:
+    if capability == 90 and key.startswith(("halves", "16bit", "tf32")) and "wgmma" not in units:
         found.append(f"sm_90 {key}: no wgmma instruction")
     return found
 

@@ -13,7 +13,7 @@ from hjtorch._ops.inputs import Inputs, sizes_of
 from hjtorch.kernels import plan
 from hjtorch.kernels.schedule import Schedule
 
-SAMPLE_DTYPES = {"half": torch.bfloat16, "double": torch.float64, "fma64": torch.float64}
+SAMPLE_DTYPES = {"16bit": torch.bfloat16, "double": torch.float64, "fma64": torch.float64}
 
 
 def sample_shape(key: str) -> tuple[int, int, int]:

@@ -31,7 +31,7 @@ class Weights(NamedTuple):
     """A neuron's weight at a point is gain * exp((score - shift) / eps)."""
 
     eps: Any
-    state: Any  # [C, B, H, 2]: the shift and the mass.
+    state: Any  # [C, B, H, 2]: the shift (the top score) and the mass, sum exp((score - shift) / eps).
     gain: Any  # [C, B, H]: the value's gradient over the mass.
     heads: Any
 

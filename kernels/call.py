@@ -61,11 +61,11 @@ class Call(Schedule):
         strides = [stride if (a := self.operands[i]) and a.shape[0] > 1 else 0 for i in (data, time, bias)]
         return Side._make((buffers[0], Buffer(torch.float32), Buffer(self.real), *buffers, *strides, size))
 
-    def plan(self, task: str, other_size: int = 256, rough: bool = False) -> Plan:
+    def plan(self, task: str, other_size: int = 256, tf32: bool = False) -> Plan:
         """Tiles shrink to the size of the other side."""
         most, grain = min(256, next_power_of_2(other_size)), 1 if self.m % 4 else 4
         return plan(
-            self.card, self.family, task, self.dtype, self.n, self.times, most, grain, self.stored, rough
+            self.card, self.family, task, self.dtype, self.n, self.times, most, grain, self.stored, tf32
         )
 
     def add_tiled(self, kernel: Any, programs: int, arguments: tuple, K: Plan, *constants: Any) -> None:

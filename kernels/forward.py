@@ -43,7 +43,7 @@ class Screen(NamedTuple):
     count: Any  # [group]: how many points are unproved.
     points: Any  # [group, point]: their numbers.
     norms: Any  # [point, 2]: the length of each point, and of its float16 rounding error.
-    ceilings: Any  # [2]: the largest such lengths among the neurons.
+    largest_norms: Any  # [2]: the largest such lengths among the neurons.
 
 
 @triton.jit
@@ -183,8 +183,8 @@ def _list_unproved(
     """
     norms = screen.norms + 2 * (batch * points.data_stride + at)
     x, x_error = tl.load(norms, live), tl.load(norms + 1, live)
-    p = tl.load(screen.ceilings).to(tl.float32, bitcast=True)
-    p_error = tl.load(screen.ceilings + 1).to(tl.float32, bitcast=True)
+    p = tl.load(screen.largest_norms).to(tl.float32, bitcast=True)
+    p_error = tl.load(screen.largest_norms + 1).to(tl.float32, bitcast=True)
     error = x_error * p + (x + x_error) * p_error + K.width * 2.0**-23 * x * p
     unproved = live & ~(lead > 2.002 * error)
     places = (

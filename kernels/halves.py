@@ -105,7 +105,7 @@ def _split_rows(
         norms = tl.sqrt(tl.sum(squares, 1)) * scale, tl.sqrt(tl.sum(error_squares, 1)) * scale
         for i in tl.static_range(2):
             if neurons:
-                tl.atomic_max(screen.ceilings + i, tl.max(_bits(norms[i])), sem="relaxed")
+                tl.atomic_max(screen.largest_norms + i, tl.max(_bits(norms[i])), sem="relaxed")
             else:
                 tl.store(screen.norms + 2 * row + i, norms[i], live)
 

@@ -41,10 +41,10 @@ def _screen(call: Call, value: Buffer, index: Buffer) -> None:
         count=call.scratch(torch.int32, call.groups, zeroed=True),
         points=call.scratch(torch.int64, call.groups, call.size),
         norms=call.scratch(torch.float32, call.batches, call.size, 2),
-        ceilings=call.scratch(torch.int32, 2, zeroed=True),
+        largest_norms=call.scratch(torch.int32, 2, zeroed=True),
     )
     call.split_halves(screen)
-    _scan(call, call.plan("screen", rough=True), value, index, screen)
+    _scan(call, call.plan("screen", tf32=True), value, index, screen)
     # A narrow tile leaves registers for the numbers of the unproved points.
     _scan(call, call.plan("argmax", 64), value, index, screen)
     rows, depth = row_tile(call.n)
@@ -64,7 +64,7 @@ def max_plus(call: Call, shape: Sequence[int], indexed: bool, tf32: bool) -> Non
         _screen(call, value, index or call.scratch(torch.int64, *shape))
     else:
         call.prepare()
-        K = call.plan("argmax" if indexed else "max", call.m, rough=split and tf32)
+        K = call.plan("argmax" if indexed else "max", call.m, tf32=split and tf32)
         _scan(call, K, value, index or Buffer(torch.int64))
 
 

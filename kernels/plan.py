@@ -85,12 +85,12 @@ def family(dtype: torch.dtype, points: int, m: int, n: int) -> str:
     if points <= FEW_POINTS and m * n >= 2**16 and not (double and n <= 16):
         return "double" if double else "few"
     large = points * m * max(n, 16) >= HALVES_WORK and min(points, m) >= 128
-    narrow = 16 if double else 8 if dtype != torch.float32 else 4 if large else 16
-    if n <= narrow:
+    widest_fma = 16 if double else 8 if dtype != torch.float32 else 4 if large else 16
+    if n <= widest_fma:
         return "fma64" if double else "fma"
     if dtype == torch.float32:
         return "halves" if large else "tf32"
-    return "double" if double else "half"
+    return "double" if double else "16bit"
 
 
 def divides_n(points: int, m: int, n: int) -> bool:
@@ -129,16 +129,14 @@ def plan(
     most: int,
     grain: int,
     stored: bool,
-    rough: bool,
+    tf32: bool,
 ) -> Plan:
-    """The plan for a task. `most` caps the other tile; `rough` allows products at TF32 accuracy."""
+    """The plan for a task. `most` caps the other tile; `tf32` allows products at TF32 accuracy."""
     method = {"fma": "fma", "fma64": "fma", "halves": "halves"}.get(family, "dot")
     held = min(16, n + times) if method == "fma" else n  # The coordinates that take up registers.
-    key = entry(
-        card, "stored" if stored and task != "gradient" else family, "screen" if rough else task, held
-    )
+    key = entry(card, "stored" if stored and task != "gradient" else family, "screen" if tf32 else task, held)
     own, other, depth, warps, stages = tiles()[card.table][key]
-    terms = 3 if dtype == torch.float32 and not rough else 1
+    terms = 3 if dtype == torch.float32 and not tf32 else 1
     depth = min(depth, max(16, next_power_of_2(n)))
     width = cdiv(n, 16) * 16 if method == "halves" else n
     return Plan(
@@ -159,7 +157,7 @@ def plan(
         resident=n <= depth and not stored,
         carry=terms == 3 and n > (1024 if method == "halves" else 256),
         axis=0 if method == "fma" else 1,
-        unmasked=method == "fma" or (n <= depth and not stored and family in ("halves", "half")),
+        unmasked=method == "fma" or (n <= depth and not stored and family in ("halves", "16bit")),
         grain=grain,
     )
 

@@ -16,7 +16,7 @@ class Gradients(NamedTuple):
     p: Any  # [copy, C, H, m, n]
     theta: Any
     gamma: Any
-    copies: Any  # Of the neurons' gradients, so that fewer atomic additions meet at one address.
+    copies: Any  # How many copies the neurons' gradients have. With several, fewer atomic additions collide.
     batches: Any
 
 
@@ -124,16 +124,16 @@ def gradients(
     batch, at, live = _points(points, tile, rows)
     row = batch * points.size + at
     grad, index = grad + row * heads, index + row * heads
-    sheet = (tile % out.copies * out.batches + batch) * heads * m
+    copy_offset = (tile % out.copies * out.batches + batch) * heads * m
     x, p = points.data + (batch * points.data_stride + at) * n, neurons.data + batch * neurons.data_stride * n
-    d_x, d_p = out.x + row * n, out.p + sheet * n
+    d_x, d_p = out.x + row * n, out.p + copy_offset * n
     _product_gradients(x, p, d_x, d_p, grad, index, live, heads, m, start, n, depth, 1, gather_x, scatter_p)
     if start == 0:
         t, theta = (
             points.time + (batch * points.time_stride + at) * times,
             neurons.time + batch * neurons.time_stride * times,
         )
-        d_t, d_theta = out.t + row * times, out.theta + sheet * times
+        d_t, d_theta = out.t + row * times, out.theta + copy_offset * times
         for k in tl.static_range(times):
             _product_gradients(
                 t, theta, d_t, d_theta, grad, index, live, heads, m, k, times, 1, -1, gather_t, scatter_theta
@@ -142,4 +142,4 @@ def gradients(
             for head in range(heads):
                 i = head * m.to(tl.int64) + tl.load(index + head, live, other=0)
                 g = tl.load(grad + head, live, other=0).to(out.gamma.dtype.element_ty)
-                tl.atomic_add(out.gamma + sheet + i, -g, live, sem="relaxed")
+                tl.atomic_add(out.gamma + copy_offset + i, -g, live, sem="relaxed")

@@ -62,8 +62,8 @@ def require_convexity(
         start, end = region.chords(_count(region, 64))
         require_autograd(function, start, name)
         evaluate = partial(call, function, name=name)
-        _, mismatch, coarse = _measure(evaluate, start, end)
-        wrong = mismatch.nan_to_num(0, 0) > coarse + _floor(_values(evaluate, start, end))
+        _, mismatch, rounding = _measure(evaluate, start, end)
+        wrong = mismatch.nan_to_num(0, 0) > rounding + _negligible_height(_values(evaluate, start, end))
         if wrong.any():
             raise ValueError(
                 f"{name} must lie above the tangent planes that autograd gives, but does not near "
@@ -79,24 +79,24 @@ def counterexample(
 ) -> Counterexample | None:
     """A chord which shows that the function is not "convex" or "concave", if the search finds one."""
 
-    def upright(points: Tensor) -> Tensor:
+    def as_convex(points: Tensor) -> Tensor:
         values = call(function, points, name)
         return values if convexity == "convex" else -values
 
     start, end = region.chords(_count(region, _CHORDS))
     if isinstance(region, Hull):
-        require_finite(upright(start), start, name)
+        require_finite(as_convex(start), start, name)
     if region.dim > 1:
-        start, end = map(torch.cat, zip((start, end), worst_chords(upright, region, rounds), strict=True))
+        start, end = map(torch.cat, zip((start, end), worst_chords(as_convex, region, rounds), strict=True))
     floor = 0.0
     for level in range(_LEVELS):
-        values = _values(upright, start, end)
-        floor = floor if level else _floor(values)
+        values = _values(as_convex, start, end)
+        floor = floor if level else _negligible_height(values)
         suspects = (_height(values) > 0).nonzero()[:, 0]
         if len(suspects):
-            height, mismatch, coarse = _measure(upright, start[suspects], end[suspects])
+            height, mismatch, rounding = _measure(as_convex, start[suspects], end[suspects])
             # Rounding inside the function also bends it, but then its gradient does not match its values.
-            height = height.where(height > torch.fmin(8 * mismatch, coarse + floor), 0)
+            height = height.where(height > torch.fmin(8 * mismatch, rounding + floor), 0)
             if height.max() > 0:
                 worst = suspects[height.argmax()]
                 return Counterexample(start[worst], end[worst], float(height.max()))
@@ -127,7 +127,7 @@ def _height(values: Tensor) -> Tensor:
     return ((values - line).amax(1) - 1e-13 * values.abs().amax(1)).nan_to_num(0, 0, 0)
 
 
-def _floor(values: Tensor) -> float:
+def _negligible_height(values: Tensor) -> float:
     """A height that is negligible beside the change along a typical chord, or is rounding of terms near 1."""
     return 1e-3 * float((values.amax(1) - values.amin(1)).nan_to_num(0, 0, 0).median()) + 1e-13
 
@@ -147,8 +147,8 @@ def _measure(function: Function, start: Tensor, end: Tensor) -> tuple[Tensor, Te
         least, most = torch.minimum(rises[:, 1:], rises[:, :-1]), torch.maximum(rises[:, 1:], rises[:, :-1])
         mismatch = (values.diff() - values.diff().clamp(least, most)).abs().amax(1)
         precision = torch.where((values == values.float()).all(1), 1e-6, 1e-12)
-        coarse = 1e-3 * (values.amax(1) - values.amin(1)) + 1e-6 * sizes + precision * values.abs().amax(1)
-        return _height(values) - 1e-13 * sizes, mismatch, coarse
+        rounding = 1e-3 * (values.amax(1) - values.amin(1)) + 1e-6 * sizes + precision * values.abs().amax(1)
+        return _height(values) - 1e-13 * sizes, mismatch, rounding
 
     return map_chunks(chunk, start, end, width=_INTERVALS * start.shape[1], iterative=True)
 

@@ -15,7 +15,8 @@ from hjtorch._inputs.regions import Region
 
 # Up to this rank the whole Hessian is formed. Beyond it, Lanczos' method takes this many steps.
 _DENSE_RANK, _LANCZOS_STEPS = 1024, 96
-# The step between two gradients, as a share of a point's room. A longer one would often cross a kink.
+# The step between two gradients, as a share of how far a point can move within the region.
+# A longer one would often cross a kink.
 _DIFFERENCE = 1e-4
 _LINE_POINTS = 12
 

@@ -151,7 +151,7 @@ def _change_along(
     if not any(needs) or all(part is None for part in direction):
         return *_NONE, None
     if inputs.eps is not None:
-        return Higher.call(sizes, chunked.step("curvature", needs), inputs, grad, state, *direction)
+        return Higher.call(sizes, chunked.step("hessian_product", needs), inputs, grad, state, *direction)
 
     # The winner's score is <p, x> - <theta, t> - gamma, so each gradient is linear in the other factor of its
     # product. Its change is the same gradient, with that factor replaced by its part of the direction.

@@ -41,7 +41,7 @@ def step(name: str, flags: Sequence[bool]) -> str:
 def program(name: str) -> Program:
     """The program of this name. Programs have names so that a compiled graph can hold them.
 
-    A name is a formula, then a step for each derivative taken of it. In "curvature 1010100/reverse
+    A name is a formula, then a step for each derivative taken of it. In "hessian_product 1010100/reverse
     10000000000000", the first flags choose the formula's results, and the last the tensors to differentiate.
     """
     earlier, _, last = name.rpartition("/")
@@ -51,9 +51,9 @@ def program(name: str) -> Program:
         return Program(formulas.laplacian, names, ["value"], max)
     if word == "winners_change":
         return Program(formulas.winners_change, (*names, "value", *names), ["value"], formulas.winners_width)
-    if word == "curvature":
+    if word == "hessian_product":
         kinds: Sequence[Any] = *names, "value", "state", *names
-        return Program(partial(formulas.curvature, flags), kinds, where(flags, (*names, "value")))
+        return Program(partial(formulas.hessian_product, flags), kinds, where(flags, (*names, "value")))
     formula, kinds, result_kinds, width = program(earlier)
     if word == "reverse":
         return Program(partial(_reverse, formula, flags), (*kinds, *result_kinds), where(flags, kinds), width)

@@ -94,7 +94,7 @@ def score_gradients(a: Tensor, factors: Inputs, needs: Inputs) -> Inputs:
     )
 
 
-def curvature(flags: Sequence[bool], inputs: Inputs, grad: Any, _state: Any, *parts: Any) -> list[Any]:
+def hessian_product(flags: Sequence[bool], inputs: Inputs, grad: Any, _state: Any, *parts: Any) -> list[Any]:
     """How log-sum-exp's six gradients, and then its value, change along a direction of six parts."""
     needs, needs_value, direction = Inputs(*flags[:6]), flags[-1], Inputs(*parts)
     w, z, ignored = weights(inputs)

@@ -66,7 +66,7 @@ class Operator(torch.autograd.Function):
             return cls.compute(sizes, option, inputs, *more)
         if recorder == AUTOGRAD:
             return cls.apply(Constants(sizes, option), *tensors)
-        # The older vmap batches only gradients and tangents, and a call with those has more tensors.
+        # The vmap behind `is_grads_batched` batches only gradients and tangents, which are among `more`.
         if more and any(isinstance(a, Tensor) and private.is_legacy_batched(a) for a in tensors):
             return cls._legacy_vmap(Constants(sizes, option), tensors)
         return cls.general.apply(Constants(sizes, option), *tensors)

@@ -39,8 +39,8 @@ GPU_ROUTES = [
     Route("tf32", float32, 301, 203, 40),
     Route("tf32, shared coordinates", float32, 35, 37, 9000),
     Route("few", float32, 5, 30001, 24),
-    Route("half", bfloat16, 1001, 515, 64),
-    Route("half, wide", float16, 1001, 515, 200),
+    Route("16bit", bfloat16, 1001, 515, 64),
+    Route("16bit, wide", float16, 1001, 515, 200),
     Route("double", float64, 301, 203, 40),
 ]
 CPU_ROUTES = [

@@ -77,14 +77,14 @@ def _set_of_file(path: Path) -> IdxSet:
     folder, prefix = _set_folder(path.absolute()), match[1].lower()
     files = [path.absolute(), *_files(path.absolute().parent, depth=0), *_files(folder, depth=2)]
     # Files that are named differently, say without .gz, may belong to another data set, so they come last.
-    files.sort(key=lambda file: _spelling(file) != _spelling(path))
+    files.sort(key=lambda file: _separators(file) != _separators(path))
     found = next(each for each in _idx_sets(files) if (each.folder, each.prefix) == (folder, prefix))
     if found.missing:
         raise _not_found(folder, [found], files)
     return found
 
 
-def _spelling(file: Path) -> str:
+def _separators(file: Path) -> str:
     """What the four names of one download share: their dots, dashes and underscores, .gz's dot included."""
     return re.sub(r"[^-_.]", "", file.name)
 

@@ -126,7 +126,7 @@ class StableClassifier(nn.Module):
 
 
 class _HeInitialised(nn.Module):
-    """He's variance for a convolution. With torch's, a sixth of it, the first scores ignore the input."""
+    """He's variance for a convolution. With torch's, a sixth of it, the initial logits barely vary."""
 
     def reset_parameters(self) -> None:
         nn.init.kaiming_uniform_(self.get_parameter("weight"), nonlinearity="relu")

@@ -27,7 +27,7 @@ def test_opcheck(device, eps):
     needs = [True] * 5 + [eps is not None]
     torch.library.opcheck(torch.ops.hjtorch.gradient.default, (False, needs, [*inputs, cotangent, state]))
     if eps:
-        name, tensors = step("curvature", [True] * 7), [*inputs, cotangent, state, *inputs]
+        name, tensors = step("hessian_product", [True] * 7), [*inputs, cotangent, state, *inputs]
         torch.library.opcheck(torch.ops.hjtorch.higher.default, (False, name, tensors))
 
 

@@ -85,7 +85,7 @@ def forward(inputs: Inputs, sizes: Sizes, keep_state: bool, exact: bool, what: i
 def backward(
     inputs: Inputs, sizes: Sizes, grad: Any, state: Any, needs: Sequence[bool], direction: Any = None
 ) -> Sequence[Any]:
-    """With a `direction`, this is `formulas.curvature`, and `needs` has a seventh flag for the value."""
+    """With a `direction`, this is `formulas.hessian_product`, and a seventh of `needs` is for the value."""
     narrow, state, settings = inputs.x.itemsize < 4, state.contiguous(), _settings
     dtype = torch.float32 if narrow else inputs.x.dtype
     operands, shared = _prepare(inputs, sizes, dtype) if narrow or sizes.batched else (inputs, 0)

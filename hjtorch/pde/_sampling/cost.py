@@ -14,7 +14,7 @@ from hjtorch._inputs.points import describe
 
 # A sample costs about as much as this many coordinates, however few it has.
 LEAST_WIDTH = 16
-# Each call of the data leaves room for this many numbers a sample, since they may have wide temporaries.
+# Chunks are sized as if `initial` held at least this many numbers for each sample in its temporaries.
 _DATA_WIDTH = 512
 
 

@@ -150,7 +150,7 @@ def _measure(cost: Cost, mean: Tensor, scale: Tensor, z: Tensor) -> _Measured:
     )
     slopes.clamp_(-1e100, 1e100)
     gradient = times(slopes.mean(1, keepdim=True), scale)
-    # By Stein's identity, the mean Hessian is the covariance of the gradient with z.
+    # By Stein's identity, the mean of the Hessian in z is the mean of z times the gradient in z.
     if scale.shape[1] == 1:
         curvatures, axes = (slopes * z).mean(1) * scale[:, 0], torch.ones_like(scale)
     else:

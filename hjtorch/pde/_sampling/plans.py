@@ -15,7 +15,7 @@ from hjtorch.pde._sampling.normals import Normals
 from hjtorch.pde._sampling.trials import HEAVIEST_TAIL, TRIALS, Proposal, covers, try_out, try_slices
 from hjtorch.pde._sampling.wells import Wells, against_a_jump, find_wells
 
-# The most coordinates, over all samples, at which the data are evaluated for one point.
+# The limit, for one point, on the number of samples times the `sample_work` of each.
 MOST_WORK = 2**29
 # The descents for each point, and their number if a well was then visited only once.
 _STARTS, _MORE_STARTS = 64, 512
