@@ -19,12 +19,13 @@ def autograd_field(net: Function, x: Tensor) -> Field:
     x = x.detach().requires_grad_()
     values = net(x)
 
-    @cache
-    def gradient(*index: int) -> Tensor:
-        y = gradient(index[0])[:, index[1]] if index[1:] else values[:, index[0]]
+    def gradient(y: Tensor) -> Tensor:
         return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
 
-    return lambda k, *axes: gradient(k, *axes[:-1])[:, axes[-1]] if axes else values[:, k]
+    first = cache(lambda k: gradient(values[:, k]))
+    second = cache(lambda k, i: gradient(first(k)[:, i]))
+    orders = [lambda k: values[:, k], lambda k, i: first(k)[:, i], lambda k, i, j: second(k, i)[:, j]]
+    return lambda k, *axes: orders[len(axes)](k, *axes)
 
 
 def func_field(net: Function, x: Tensor) -> Field:
@@ -124,17 +125,17 @@ def helmholtz(widths: tuple[int, ...] = (20, 20, 20), points: int = 1000) -> Pin
     return Pinn(mlp(2, *widths, 1), [pde, known(exact, faces(box, max(200, points // 20)), 100)], exact, box)
 
 
-def wave(widths: tuple[int, ...] = (20, 20, 20), points: int = 1000) -> Pinn:
-    box, edge = torch.tensor([[0.0, 0], [1, 1]]), max(100, points // 50)
+def wave() -> Pinn:
+    box = torch.tensor([[0.0, 0], [1, 1]])
 
     def exact(z):
         x, t = (pi * z).split(1, -1)
         return x.sin() * (2 * t).cos() + (3 * x).sin() * (6 * t).cos() / 2
 
-    pde = equations(box, points, lambda u, x: [u(0, 1, 1) - 4 * u(0, 0, 0)])
-    values = known(exact, faces(box, 3 * edge, [(0, 0), (0, 1), (1, 0)]), 100)
-    at_rest = Condition(faces(box, edge, [(1, 0)]), lambda field, x, _: [field(x)(0, 1)], 100)
-    return Pinn(mlp(2, *widths, 1), [pde, values, at_rest], exact, box)
+    pde = equations(box, 1000, lambda u, x: [u(0, 1, 1) - 4 * u(0, 0, 0)])
+    values = known(exact, faces(box, 300, [(0, 0), (0, 1), (1, 0)]), 100)
+    at_rest = Condition(faces(box, 100, [(1, 0)]), lambda field, x, _: [field(x)(0, 1)], 100)
+    return Pinn(mlp(2, 20, 20, 20, 1), [pde, values, at_rest], exact, box)
 
 
 def reaction() -> Pinn:
@@ -180,7 +181,7 @@ def kovasznay() -> Pinn:
     return Pinn(mlp(2, 20, 20, 20, 3), conditions, exact, box)
 
 
-def inverse_burgers() -> Pinn:
+def inverse_burgers(widths: tuple[int, ...] = (20, 20, 20), points: int = 1000) -> Pinn:
     """The two constants of u_t + a u u_x = ν u_xx, and u itself, from 200 of its values."""
     box, nu = torch.tensor([[-1.0, 0], [1, 1]]), 0.05
 
@@ -188,10 +189,10 @@ def inverse_burgers() -> Pinn:
         x, decay = pi * z[..., :1], (-nu * pi**2 * z[..., 1:]).exp()
         return 2 * nu * pi * decay * x.sin() / (1.1 + decay * x.cos())
 
-    pde = equations(box, 1000, lambda u, x, a, nu: [u(0, 1) + a * u(0) * u(0, 0) - nu * u(0, 0, 0)])
+    pde = equations(box, points, lambda u, x, a, nu: [u(0, 1) + a * u(0) * u(0, 0) - nu * u(0, 0, 0)])
     guess = torch.zeros(2, requires_grad=True)
     conditions = [pde, known(exact, inside(box, 200))]
-    return Pinn(mlp(2, 20, 20, 20, 1), conditions, exact, box, guess, torch.tensor([1, nu]))
+    return Pinn(mlp(2, *widths, 1), conditions, exact, box, guess, torch.tensor([1, nu]))
 
 
 class Constrained(nn.Module):
@@ -229,5 +230,5 @@ PROBLEMS = {
 }
 LARGE = {  # 20,601 weights and 10,000 points
     "large-helmholtz": partial(helmholtz, (100, 100, 100), 10000),
-    "large-wave": partial(wave, (100, 100, 100), 10000),
+    "large-burgers": partial(inverse_burgers, (100, 100, 100), 10000),
 }

@@ -110,6 +110,7 @@ class Assembly:
 
     def _add(self, i: int, linearisation: Linearisation) -> Seen:
         head, share, seen = linearisation.head, 1 / self.ranks.count, Seen(0)
+        linearisation.pulled = None  # It is as large as the graph, and only products need it.
         if not (head.recorded and (diagonal := attempt(head.diagonal))):
             return Seen.UNSUPPORTED
         if diagonal.penalty is not None:
@@ -126,7 +127,7 @@ class Assembly:
             return Seen.UNSUPPORTED
         rows, weights = Rows(layout, outputs, self.offset, len(matrix)), (share * curvature).sqrt_()
         if not self.whole:
-            weights *= outputs.random(self.seed + self.offset).sign()
+            weights *= outputs.random(-1 - self.seed - self.offset).sign()  # The probes have other seeds.
         self.offset, seen = self.offset + outputs.size, Seen(0)
         try:
             add_jacobian(matrix, rows, edges, head.cuts, outputs, weights, space)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 T = TypeVar("T")
-Edge = tuple[
-    Node, int
-]  # a tensor in the graph: the node that made it, and which of that node's results it is
+Edge = tuple[Node, int]  # a tensor in the graph: the node that made it, and which of its results it is
 Tensors = Sequence[Tensor | None]  # None stands for zeros
 Places = Sequence[Tensor | Edge | None]
 
@@ -77,6 +76,28 @@ def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False) 
     return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
 
 
+def summarise_gradients(
+    root: Edge, edges: Sequence[Edge], seed: Tensor, summary: Callable[[Tensor], T]
+) -> dict[Edge, T]:
+    """summary(gradient) at each edge that a backward pass reaches on its way to the leaves among `edges`.
+
+    Keeping the gradients themselves would take as much memory as the graph.
+    """
+    found: dict[Edge, T] = {}
+
+    def note(edge: Edge, gradients: Tensors) -> None:
+        if (gradient := gradients[edge[1]]) is not None:
+            found[edge] = summary(gradient)
+
+    leaves = [edge for edge in edges if leaf_of(edge[0]) is not None]
+    with ExitStack() as stack:
+        for edge in set(edges).difference(leaves):
+            stack.enter_context(edge[0].register_prehook(partial(note, edge)))
+        for leaf, gradient in zip(leaves, pull_back([root], leaves, [seed]), strict=True):
+            note(leaf, [gradient])
+    return found
+
+
 def attempt(differentiate: Callable[[], T]) -> T | None:
     """None if an operation lacks a rule that this needs. Any other error recurs in what is tried next."""
     try:
@@ -108,9 +129,7 @@ def independent(edges: Sequence[Edge]) -> ExitStack:
 def map_rows(function: Callable[[Tensor], Tensor], rows: Tensor, chunk: int) -> Tensor:
     """The stack of `function(row)`, for a function that runs backward passes on `chunk` rows at once."""
     if min(len(rows), chunk) > 3:
-        with warnings.catch_warnings(
-            action="ignore", category=UserWarning
-        ):  # of operations that vmap loops over
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # where vmap has to loop
             mapped = torch.vmap(function, chunk_size=chunk if chunk < len(rows) else None)
             if (stack := attempt(lambda: mapped(rows))) is not None:
                 return stack

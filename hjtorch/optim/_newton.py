@@ -92,6 +92,7 @@ class NewtonStep(Step):
         else:
             system.units = _units.network_units(system.lengths, weights)
         if root.complete and not self.crowded:
+            self.objective.linearisation = None  # The search then holds one graph, not two.
             return system
         iterative = self._iterative(system.units.to(self.start))
         iterative.preconditioner = system.inverse

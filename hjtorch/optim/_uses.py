@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from hjtorch._torch_private import factor_slots, saved_factor, unsummed_gradient
-from hjtorch.optim._graph import Edge, independent, leaf_of, pull_back, trained_inputs
+from hjtorch.optim._graph import Edge, independent, leaf_of, pull_back, summarise_gradients, trained_inputs
 from hjtorch.optim._space import Space, Vectors
 
 
@@ -73,20 +73,20 @@ class Uses:
         order = {node: i for i, node in enumerate(below)}
         inner = [edge for edge in edges if edge[0] in below]
         inner.sort(key=lambda edge: order[edge[0]])
-        gradients = dict(zip(inner, pull_back([root], inner, block.split(block.random(0))), strict=True))
+        gradients = summarise_gradients(root, inner, block.split(block.random(0))[0], _zeros_like)
         common = _reached_by_all(root, block, inner)
         numbered = space.views(torch.arange(space.size, device=space.device))
         columns: dict[Edge, Tensor] = {}  # of each tensor that the batch shares, shaped like it
         sources: dict[Edge, set[int]] = {}  # the parameters that it is computed from
         for edge in inner:
-            node, gradient = edge[0], gradients[edge]
+            node, gradient = edge[0], gradients.get(edge)
             if gradient is None:
                 continue
             if not below[node]:
                 i = index[id(leaf_of(node))]
                 columns[edge], sources[edge] = numbered[i].to(gradient.device), {i}
                 continue
-            inputs = {slot: e for slot, e in below[node].items() if gradients[e] is not None}
+            inputs = {slot: e for slot, e in below[node].items() if e in gradients}
             shared = {slot: e for slot, e in inputs.items() if e in columns}
             if inputs and len(shared) == len(inputs):
                 sources[edge] = set().union(*(sources[e] for e in shared.values()))
@@ -115,14 +115,19 @@ class Uses:
         self.found.append(use._replace(start=int(use.columns[0, 0]) if consecutive else None))
 
 
+def _zeros_like(gradient: Tensor) -> Tensor:
+    """Only a gradient's shape is needed, so one zero stands for all its entries."""
+    return gradient if gradient.is_sparse else gradient.new_zeros(()).expand_as(gradient)
+
+
 def _reached_by_all(root: Edge, block: Vectors, edges: list[Edge]) -> set[Edge]:
     """The tensors with an entry that each of three small random sets of residuals depends on."""
     common: dict[Edge, Tensor | bool] = dict.fromkeys(edges, True)
     count, weights = max(1, block.size // 128), block.random(1)
     for chosen in weights.argsort()[: 3 * count].tensor_split(3):
         seed = torch.zeros_like(weights).index_copy_(0, chosen, weights[chosen])
-        pairs = zip(common.items(), pull_back([root], list(common), block.split(seed)), strict=True)
-        masks = {edge: (g.to_dense() != 0) & mask for (edge, mask), g in pairs if g is not None}
+        reached = summarise_gradients(root, edges, block.split(seed)[0], lambda g: g.to_dense() != 0)
+        masks = {edge: reached.pop(edge) & mask for edge, mask in common.items() if edge in reached}
         common = {edge: mask for edge, mask in masks.items() if mask.any()}
     return set(common)
 
