@@ -16,11 +16,8 @@ from hjtorch.optim._objective import Objective
 FLOPS = 60e9
 MIN_HEIGHT = 256  # of a sketch
 USUAL_HEIGHT = 1024  # that a sketch grows to, by which its first use is judged
-ROWS_PER_RANK = (
-    4  # A sketch has this many rows for each direction in which the curvature exceeds the damping.
-)
+ROWS_PER_RANK = 4  # of a sketch, for each direction in which the curvature exceeds the damping
 MIN_COLUMNS, MAX_COLUMNS = 64, 512
-WORTH = 1.0  # in steps by CG, of a step by a factor
 
 
 class Survey(NamedTuple):
@@ -79,4 +76,4 @@ class Costs:
 
     def pays(self, height: int, iterations: int) -> bool:
         judged = max(height, min(self.residuals, USUAL_HEIGHT))
-        return height > 0 and self.by_factor(judged) <= WORTH * self.by_cg(iterations) + 2e-3
+        return height > 0 and self.by_factor(judged) <= self.by_cg(iterations) + 2e-3

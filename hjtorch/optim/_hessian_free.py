@@ -104,7 +104,7 @@ class HessianFree(torch.optim.Optimizer):
         max_memory: float = MAX_MEMORY,
         momentum: float = 0.9,
         trust: float | None = None,
-        curvature_every: int = 1,
+        curvature_every: int = 4,
         average: bool = True,
     ) -> None:
         if not (preconditioner is None or callable(preconditioner) or preconditioner == "auto"):
@@ -270,10 +270,7 @@ def _check_params(params: list[Tensor]) -> None:
 def _as_list(name: str, closure: Closures | None) -> list[Closure]:
     closures: list[Any] = list(closure) if isinstance(closure, list | tuple) else [closure]
     if not closures or not all(map(callable, closures)):
-        got = (
-            [type(x).__name__ for x in closures]
-            if isinstance(closure, list | tuple)
-            else type(closure).__name__
-        )
+        kinds = [type(x).__name__ for x in closures]
+        got = kinds if isinstance(closure, list | tuple) else kinds[0]
         raise TypeError(f"{name} must be a function or a list of functions; got {got}. Write:{EXAMPLE}")
     return closures

@@ -148,10 +148,8 @@ class NewtonStep(Step):
         shared, space = self.shared, self.space
         if not shared.get("units_known"):
             # Measuring the lengths takes products, so first 1 / |g| stands in for them.
-            shared["units_known"], guess = (
-                True,
-                _units.network_units(1 / self.gradient.abs(), self.start, 1000),
-            )
+            shared["units_known"] = True
+            guess = _units.network_units(1 / self.gradient.abs(), self.start, 1000)
             if self.ranks.numbers((guess != 1).sum())[0]:
                 lengths = _units.measure_lengths(system.product, space)
                 self._write("units", _units.network_units(lengths, self.start))

@@ -106,7 +106,7 @@ class Objective:
         """The last check of a new closure. It comes after the step's work, whose graph it invalidates."""
 
         def compute() -> Tensor:
-            self.linearisation = None
+            self.linearisation, self._trial = None, []
             self._move(self.weights)
             self.inspection.renew_views()
             self.evaluator.map(self.closures, lambda _, evaluation: self.inspection.second(evaluation))

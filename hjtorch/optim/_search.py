@@ -48,13 +48,8 @@ class Search:
         self, objective: Objective, loss: float, gradient: Tensor, decay: Tensor | None, box: Box | None
     ) -> None:
         self.objective, self.ranks, self.space = objective, objective.ranks, objective.space
-        self.start, self.loss, self.gradient, self.decay, self.box = (
-            objective.weights,
-            loss,
-            gradient,
-            decay,
-            box,
-        )
+        self.start, self.loss, self.gradient = objective.weights, loss, gradient
+        self.decay, self.box = decay, box
         (jitter,) = self.ranks.numbers((gradient * self.start).abs().sum())
         epsilon = max(self.space.epsilon, torch.finfo(objective.loss.dtype).eps)
         self.rounding = (
@@ -69,7 +64,7 @@ class Search:
         self.origin = self.cast(self.start)
         self.room = self.box and Box(*(self.cast(side) - self.origin for side in self.box))
         newton, descent, curvature, damping = self._direction(damping)
-        if not descent > 0:
+        if not descent > system.negligible:
             return Found(None, self.loss, 0.0, damping, damping)
 
         def foreseen(size: float) -> float:
@@ -134,9 +129,7 @@ class Search:
     def _weights(self, step: Tensor) -> Tensor:
         weights = (self.origin + step).to(self.start)
         if self.box and self.room:  # Rounding must not leave a parameter just short of its bound.
-            below, above = (
-                (x).to(weights.device) for x in (step <= self.room.lower, step >= self.room.upper)
-            )
+            below, above = (x.to(weights.device) for x in (step <= self.room.lower, step >= self.room.upper))
             weights = self.box.project(self.box.lower.where(below, self.box.upper.where(above, weights)))
         return weights
 

@@ -11,13 +11,23 @@ from hjtorch.optim._objective import Objective
 from hjtorch.optim._root import Root
 from hjtorch.optim._space import Operator, wide
 
+ORTHOGONAL = (
+    1e-10  # A fit is stationary once its parameters can change no more than this share of its residuals.
+)
+
 
 class System(Protocol):
-    """Its vectors have the dtype and the device of `gradient`, which includes the weight decay's."""
+    """Its vectors have the dtype and the device of `gradient`, which includes the weight decay's.
+
+    Attributes:
+        bends: whether `correction` can be used.
+        negligible: a fall of the loss that is not worth a step.
+    """
 
     gradient: Tensor
     units: Tensor
     bends: bool
+    negligible: float
 
     def product(self, vector: Tensor) -> Tensor:
         """(G + decay) v."""
@@ -41,7 +51,9 @@ class FactoredSystem:
             self.remainder if root.residuals is None else root.residuals @ self.matrix + self.remainder
         )
         self.lengths = self.units = (self.factor.diagonal + self.penalty).rsqrt()
-        self.bends = root.residuals is not None
+        self.bends, self.negligible = root.residuals is not None, 0.0
+        if root.residuals is not None:
+            (self.negligible,) = objective.ranks.numbers((ORTHOGONAL * root.residuals.norm()) ** 2)
 
     def product(self, vector: Tensor) -> Tensor:
         return (self.matrix @ vector) @ self.matrix + self.penalty * vector
@@ -86,7 +98,7 @@ class IterativeSystem:
     ) -> None:
         self.objective, self.gradient, self.decay = objective, gradient, decay
         self.forcing, self.options = forcing, options
-        self.units, self.bends = torch.ones_like(gradient), False
+        self.units, self.bends, self.negligible = torch.ones_like(gradient), False, 0.0
         self.preconditioner: Callable[[float, Tensor, Tensor | None], Operator] | None = None
         self.guess: Tensor | None = None
         self.solutions: list[Solution] = []

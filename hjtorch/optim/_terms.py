@@ -11,6 +11,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from hjtorch.optim._graph import Edge, edge_of, independent, pull_back, pull_back_recording, trained_inputs
@@ -44,7 +45,7 @@ class Function:
         self.slopes = {edge: slope for edge, slope in zip(inputs, slopes, strict=True) if slope is not None}
         self.inputs = list(self.slopes)
         self.vectors = Vectors([*self.slopes.values()] or [upstream])
-        self.tolerance = self.vectors.epsilon**0.5
+        self.tolerance, self.custom = self.vectors.epsilon**0.5, isinstance(top[0], BackwardCFunction)
         self.linear, self.convex, self.piecewise = recorded, False, False
         if any(slope.requires_grad for slope in self.slopes.values()):
             try:
@@ -91,8 +92,10 @@ class Function:
     @cached_property
     def square(self) -> bool:
         """Whether it is convex and its third and fourth derivatives are zero."""
-        derivative, length = self.second, self._slope.abs().max() if self.convex else 0
-        for order in (1, 2) * self.convex:
+        if self.custom or not self.convex:  # A fused kernel's higher derivatives are slow, if it has any.
+            return False
+        derivative, length = self.second, self._slope.abs().max()
+        for order in 1, 2:
             try:
                 derivative = self._differentiate(derivative, self.probe, graph=True)
             except RuntimeError:
@@ -100,7 +103,7 @@ class Function:
             values = self.vectors.join(derivative).detach().nan_to_num(0, 0, 0) / self.scale
             if not self._negligible(values * length**order, self.image):
                 return False
-        return self.convex
+        return True
 
     @cached_property
     def norm(self) -> bool:
@@ -184,7 +187,7 @@ class _Search:
                 last = Function(top, slope.detach(), [source])
             if (last.piecewise or not last.linear) and len(last.inputs) == 1:
                 longer = Function(edge, upstream, last.inputs)
-                if longer.square and longer.diagonal if function.square else longer.convex:
+                if longer.convex and (not function.square or (longer.diagonal and longer.square)):
                     return longer
         return function
 

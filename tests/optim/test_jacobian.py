@@ -1,5 +1,7 @@
 """The assembled Jacobian against one backward pass for each residual, and what is built on it."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch.nn.utils.parametrizations import weight_norm
 from hjtorch.nn import LogSumExpHJ
 from hjtorch.optim import HessianFree, _assembly, _uses
 from hjtorch.optim._assembly import jacobian_root
+from hjtorch.optim._cost import Costs
 from hjtorch.optim._factor import Factor, elements
 from tests.optim.problems import closure_for, flat, regression, train
 from tests.optim.test_curvature import objective_for
@@ -205,6 +208,33 @@ def test_the_memory_budget_is_kept(memory, kind, monkeypatch):
     losses = train(optimizer, closure_for(model, x, y), 20)
     assert 8 * max(sizes) <= memory and losses[-1] < losses[0] / 300
     assert optimizer.last_step.preconditioner in (kind, kind or "kronecker")
+
+
+def test_a_sketch_stays_small_where_few_directions_matter(monkeypatch):
+    """All 2,000 residuals have the same gradient, so the curvature has rank 1."""
+    w, estimate, ranks = torch.zeros(400, requires_grad=True), Factor.effective_rank, []
+    monkeypatch.setattr(Factor, "effective_rank", lambda *args: ranks.append(estimate(*args)) or ranks[-1])
+    x, y = torch.ones(2000, 400), torch.randn(2000) + 1
+    monkeypatch.setattr(Costs, "pays", lambda *_: True)
+    optimizer = HessianFree([w], max_memory=8 * elements(300, 400))
+    optimizer.step(lambda: F.mse_loss(x @ w, y))
+    assert optimizer.last_step.preconditioner == "sketch" and 0 <= ranks[0] < 10
+
+
+def test_a_factored_step_holds_one_graph_at_a_time():
+    model, x, y = regression()
+    hidden, alive = [], []
+
+    def closure():
+        alive.append(sum(reference() is not None for reference in hidden))
+        outputs = model(x)
+        outputs.grad_fn.metadata["mark"] = mark = nn.Identity()
+        hidden.append(weakref.ref(mark))
+        return F.mse_loss(outputs, y)
+
+    optimizer = HessianFree(model.parameters())
+    train(optimizer, closure, 5)
+    assert optimizer.last_step.preconditioner == "jacobian" and not any(alive)
 
 
 @pytest.mark.parametrize("points", [20, 200], ids=["dual", "primal"])
