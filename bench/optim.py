@@ -1,7 +1,7 @@
-"""HessianFree on its defaults beside other optimisers, on problems other than MNIST.
+"""HessianFree on its defaults beside other optimisers, on full batches.
 
-Full batch: the time until a loss at or below the target is first evaluated, or the lowest loss within the
-budget. Mini-batches: the held-out loss after the same number of steps, beside Adam at its best learning rate.
+The figure is the time until a loss at or below the target is first evaluated, or else the lowest loss within
+the budget.
 """
 
 import argparse
@@ -231,89 +231,6 @@ def run(make: Callable[[], Problem], method: Callable[[Race], None], seed: int, 
     return race
 
 
-class Stream(NamedTuple):
-    model: nn.Module
-    sample: Callable[[int], tuple[Tensor, Tensor]]
-    loss: Callable[[Tensor, Tensor], Tensor]
-
-
-def noisy_regression() -> Stream:
-    """The held-out loss cannot fall below the noise, 0.01."""
-
-    def sample(n: int) -> tuple[Tensor, Tensor]:
-        x = torch.randn(n, 8)
-        return x, torch.sin(2 * x[:, :1]) * x[:, 1:2] + torch.cos(x[:, 2:3] + x[:, 3:4]) + 0.1 * torch.randn(
-            n, 1
-        )
-
-    return Stream(mlp(8, 64, 64, 1), sample, F.mse_loss)
-
-
-def teacher_labels() -> Stream:
-    """A batch-normalised ReLU net learns the classes that a random net assigns."""
-    teacher, student = mlp(20, 32, 10).requires_grad_(False), mlp(20, 96, 96, 10, activation=nn.ReLU)
-    student.insert(3, nn.BatchNorm1d(96))
-    student.insert(1, nn.BatchNorm1d(96))
-
-    def sample(n: int) -> tuple[Tensor, Tensor]:
-        x = torch.randn(n, 20)
-        return x, teacher(3 * x).argmax(1)
-
-    return Stream(student, sample, F.cross_entropy)
-
-
-class Sorter(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens, self.places, self.head = nn.Embedding(16, 32), nn.Embedding(6, 32), nn.Linear(32, 16)
-        self.layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.layer(self.tokens(x) + self.places.weight)).mT
-
-
-def sorting() -> Stream:
-    """A transformer sorts six tokens."""
-
-    def sample(n: int) -> tuple[Tensor, Tensor]:
-        x = torch.randint(16, (n, 6))
-        return x, x.sort().values
-
-    return Stream(Sorter(), sample, F.cross_entropy)
-
-
-STREAMS = {"noisy-regression": noisy_regression, "teacher-labels": teacher_labels, "sorting": sorting}
-
-
-def train(
-    make: Callable[[], Stream], steps: int, batch: int, adam_lr: float | None = None
-) -> tuple[float, float]:
-    """The held-out loss and the seconds: of Adam with a linear decay, or of HessianFree with no schedule."""
-    torch.manual_seed(0)
-    model, sample, loss = make()
-    held_out, batches = sample(4000), [sample(batch) for _ in range(steps)]
-
-    def closure(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = model(x)
-        return loss(outputs, y), outputs
-
-    start = time.perf_counter()
-    if adam_lr is None:
-        optimizer = HessianFree(model.parameters(), stochastic=True)
-        for x, y in batches:
-            optimizer.step(lambda: closure(x, y))  # noqa: B023
-    else:
-        adam = torch.optim.Adam(model.parameters(), adam_lr, fused=True)
-        schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, steps)
-        for x, y in batches:
-            adam.zero_grad()
-            closure(x, y)[0].backward()
-            adam.step()
-            schedule.step()
-    model.eval()
-    return closure(*held_out)[0].item(), time.perf_counter() - start
-
-
 def full_batch(table: Table, name: str, seed: int, budget: float) -> None:
     """A peer is stopped once it is slower than an earlier one."""
     fastest_peer = budget
@@ -331,32 +248,20 @@ def full_batch(table: Table, name: str, seed: int, budget: float) -> None:
             fastest_peer = min(fastest_peer, race.seconds)
 
 
-def mini_batch(table: Table, name: str, steps: int) -> None:
-    train(STREAMS[name], 2, 16)
-    for batch in (16, 128):
-        loss, seconds = train(STREAMS[name], steps, batch)
-        table.add(problem=name, batch=batch, method="HessianFree", seconds=seconds, loss=loss)
-        (loss, seconds), lr = min((train(STREAMS[name], steps, batch, lr), lr) for lr in (0.01, 0.03, 0.1))
-        table.add(problem=name, batch=batch, method=f"Adam({lr})", seconds=seconds, loss=loss)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=7)
-    parser.add_argument("--budget", type=float, default=2, help="seconds for each full-batch run")
-    parser.add_argument("--problems", nargs="+", choices=[*PROBLEMS, *STREAMS])
+    parser.add_argument("--budget", type=float, default=2, help="seconds for each run")
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     if args.device != "cpu":
         torch.set_default_device(args.device)
     table = Table("optim", args.device)
-    for name in args.problems or (["tanh-fit", "noisy-regression"] if args.quick else [*PROBLEMS, *STREAMS]):
-        if name in PROBLEMS:
-            full_batch(table, name, args.seed, 0.2 if args.quick else args.budget)
-        else:
-            mini_batch(table, name, 20 if args.quick else 300)
+    for name in args.problems or (["tanh-fit"] if args.quick else PROBLEMS):
+        full_batch(table, name, args.seed, 0.2 if args.quick else args.budget)
 
 
 if __name__ == "__main__":

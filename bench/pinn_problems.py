@@ -96,9 +96,10 @@ def equations(box: Tensor, points: int, function: Callable[..., list[Tensor]]) -
     return Condition(inside(box, points), lambda field, x, constants: function(field(x), x, *constants))
 
 
-def periodic(box: Tensor) -> Condition:
-    shift = torch.tensor([2 * pi, 0])
-    return Condition(faces(box, 100, [(0, 0)]), lambda field, x, _: [field(x)(0) - field(x + shift)(0)])
+def periodic() -> Condition:
+    """Equal values at x = 0 and x = 2π."""
+    shift, edge = torch.tensor([2 * pi, 0]), torch.linspace(0, 1, 300)[:, None] * torch.tensor([0, 1])
+    return Condition(edge, lambda field, x, _: [field(x)(0) - field(x + shift)(0)])
 
 
 def poisson() -> Pinn:
@@ -147,9 +148,7 @@ def reaction() -> Pinn:
         return grown / (grown + 1 - start)
 
     pde = equations(box, 1000, lambda u, x: [u(0, 1) - 5 * u(0) * (1 - u(0))])
-    return Pinn(
-        mlp(2, 20, 20, 20, 1), [pde, known(exact, faces(box, 100, [(1, 0)])), periodic(box)], exact, box
-    )
+    return Pinn(mlp(2, 20, 20, 20, 1), [pde, known(exact, faces(box, 100, [(1, 0)])), periodic()], exact, box)
 
 
 def convection() -> Pinn:
@@ -159,9 +158,8 @@ def convection() -> Pinn:
         return (z[..., :1] - 40 * z[..., 1:]).sin()
 
     pde = equations(box, 1000, lambda u, x: [u(0, 1) + 40 * u(0, 0)])
-    return Pinn(
-        mlp(2, 20, 20, 20, 1), [pde, known(exact, faces(box, 100, [(1, 0)])), periodic(box)], exact, box
-    )
+    pde.x[:, 1] = torch.linspace(0, 1, 1000)  # Between random times, a net can drop to a constant unseen.
+    return Pinn(mlp(2, 20, 20, 20, 1), [pde, known(exact, faces(box, 100, [(1, 0)])), periodic()], exact, box)
 
 
 def kovasznay() -> Pinn:

@@ -1,11 +1,12 @@
-"""A physics-informed network trained with HessianFree, beside L-BFGS and Adam for the same time.
+"""A hard physics-informed network, trained by HessianFree on new points at every step.
 
-The equation is the viscous Hamilton-Jacobi equation S_t − ½ S_x² = (ε/2) S_xx. A `ViscousHJ` layer solves it
-exactly, so it supplies the initial and boundary values and the answer to compare with.
+The equation is the viscous Hamilton-Jacobi equation S_t − ½ S_x² = (ε/2) S_xx. At a small ε its solution has
+two thin layers of high curvature, which meet. A `ViscousHJ` layer solves it exactly, so it supplies the
+initial and boundary values and the answer to compare with.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from _common import options, save
@@ -16,72 +17,88 @@ from hjtorch.nn import ViscousHJ
 from hjtorch.optim import HessianFree
 
 args = options(__doc__)
-EPS = 0.3
-torch.manual_seed(0)
-p, gamma = torch.tensor([[[-1.0], [0.2], [1.5]], [[0.4], [0.0], [0.9]]], dtype=torch.float64)
-layer = ViscousHJ.from_parameters(p=p, gamma=gamma[:, 0], eps=EPS).requires_grad_(False)
+EPS, SECONDS = 0.05, 0.2 if args.quick else 10
+torch.set_default_dtype(torch.float64)
+p, gamma = torch.tensor([[-1.0], [0.2], [1.5]]), torch.tensor([0.4, 0.0, 0.9])
+layer = ViscousHJ.from_parameters(p=p, gamma=gamma, eps=EPS).requires_grad_(False)
+test = torch.cartesian_prod(torch.linspace(-2, 2, 241), torch.linspace(0, 1, 41))
 
 
 def exact(points: Tensor) -> Tensor:
     return layer(points[:, :1], t=points[:, 1])
 
 
-def grid(xs: int, ts: int) -> Tensor:
-    return torch.cartesian_prod(torch.linspace(-2, 2, xs), torch.linspace(0, 1, ts)).double()
+def draw() -> tuple[Tensor, Tensor]:
+    """Points (x, t) inside the domain, and on its edges t = 0 and x = ±2."""
+    points = torch.rand(1000, 2) * torch.tensor([4, 1]) - torch.tensor([2, 0])
+    points[:200, 1], points[200:225, 0], points[225:250, 0] = 0, -2, 2
+    return points[250:].requires_grad_(), points[:250]
 
 
-inside, test = grid(31, 11).requires_grad_(), grid(121, 41)
-edge = inside.detach()[(inside[:, 0].abs() == 2) | (inside[:, 1] == 0)]
-known = exact(edge)
-
-
-def loss_and_residuals(net: nn.Module) -> tuple[Tensor, tuple[Tensor, ...]]:
+def loss(net: nn.Module, inside: Tensor, edge: Tensor) -> Tensor:
     (first,) = torch.autograd.grad(net(inside).sum(), inside, create_graph=True)
     (second,) = torch.autograd.grad(first[:, 0].sum(), inside, create_graph=True)
     equation = first[:, 1] - first[:, 0] ** 2 / 2 - EPS / 2 * second[:, 0]
-    boundary = net(edge)[:, 0] - known
-    return equation.square().mean() + boundary.square().mean(), (equation, boundary)
+    return equation.square().mean() + 100 * (net(edge)[:, 0] - exact(edge)).square().mean()
 
 
-def solve(
-    make: Callable[..., torch.optim.Optimizer], seconds: float
-) -> tuple[list[float], list[float], Tensor]:
+def new_points(net: nn.Module) -> Iterator[object]:
+    optimizer = HessianFree(net.parameters())
+    while True:
+        yield optimizer.step(lambda: loss(net, *draw()))  # Every call within a step gets the same draw.
+
+
+def fixed_points(net: nn.Module) -> Iterator[object]:
+    optimizer, points = HessianFree(net.parameters()), draw()
+    while True:
+        yield optimizer.step(lambda: loss(net, *points))
+
+
+def adam_then_lbfgs(net: nn.Module) -> Iterator[object]:
+    adam, points, switch = torch.optim.Adam(net.parameters(), 3e-3), draw(), time.perf_counter() + SECONDS / 5
+    lbfgs = torch.optim.LBFGS(net.parameters(), 1, 20, None, 0, 0, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        net.zero_grad()
+        (value := 1e6 * loss(net, *points)).backward()  # L-BFGS stalls on small losses.
+        return value
+
+    while True:
+        yield (adam if time.perf_counter() < switch else lbfgs).step(closure)
+
+
+def solve(train: Callable[[nn.Module], Iterator[object]]) -> tuple[list[float], list[float], Tensor]:
+    """The times and largest errors along the way, and the last error on the test grid."""
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)).double()
-    optimizer = make(net.parameters())
-
-    def closure() -> object:
-        loss, residuals = loss_and_residuals(net)
-        if isinstance(optimizer, HessianFree):
-            return loss, residuals  # the residuals ask for Gauss-Newton products
-        optimizer.zero_grad()
-        loss.backward()
-        return loss
-
-    times, losses, start = [], [], time.perf_counter()
-    while not times or times[-1] < seconds:
-        losses.append(optimizer.step(closure).item())
-        times.append(time.perf_counter() - start)
-    return times, losses, (net(test)[:, 0].detach() - exact(test)).view(121, 41)
+    net = nn.Sequential(nn.Linear(2, 20), nn.Tanh(), nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 1))
+    steps, times, errors = train(net), [0.0], []
+    while times[-1] < SECONDS:
+        start = time.perf_counter()
+        while time.perf_counter() < start + SECONDS / 40:
+            next(steps)
+        times.append(times[-1] + time.perf_counter() - start)
+        error = net(test)[:, 0].detach() - exact(test)
+        errors.append(error.abs().max().item())
+    return times[1:], errors, error.view(241, 41)
 
 
-OPTIMIZERS = {
-    "Adam": lambda params: torch.optim.Adam(params, 3e-3),
-    "L-BFGS": lambda params: torch.optim.LBFGS(params, 1, 20, None, 0, 0, line_search_fn="strong_wolfe"),
-    "HessianFree": HessianFree,
+METHODS = {
+    "Adam, then L-BFGS": adam_then_lbfgs,
+    "HessianFree, fixed points": fixed_points,
+    "HessianFree, new points": new_points,
 }
 figure = Figure(figsize=(12, 3.3), layout="constrained")
-solution, errors, curves = figure.subplots(1, 3)
-for name, make in OPTIMIZERS.items():
-    times, losses, error = solve(make, 0.2 if args.quick else 5)
-    print(f"{name:12} loss {min(losses):.1e}, largest error {error.abs().max():.1e}")
-    curves.semilogy(times, torch.tensor(losses).cummin(0).values, label=name)
-curves.set(xlabel="seconds", title="Lowest loss so far")
+solution, difference, curves = figure.subplots(1, 3)
+for name, train in METHODS.items():
+    times, errors, error = solve(train)
+    print(f"{name:26} largest error {errors[-1]:.1e}")
+    curves.semilogy(times, errors, label=name)
+curves.set(xlabel="seconds", title="Largest error")
 curves.legend()
-largest = error.abs().max().item()
+slope = (exact(test).view_as(error) + error).diff(dim=0) * 60
 for axes, values, title, style in (
-    (solution, exact(test).view(121, 41) + error, "S from HessianFree", {}),
-    (errors, error, "Its error", {"cmap": "RdBu", "vmin": -largest, "vmax": largest}),
+    (solution, slope, "∂S/∂x from HessianFree", {}),
+    (difference, error, "The error of S", {"cmap": "RdBu", "vmin": -errors[-1], "vmax": errors[-1]}),
 ):
     figure.colorbar(axes.imshow(values.T, origin="lower", extent=(-2, 2, 0, 1), aspect="auto", **style))
     axes.set(xlabel="x", ylabel="t", title=title)
