@@ -105,7 +105,7 @@ def accuracy(table: Table, args: argparse.Namespace) -> None:
     from bench.cnls import cnls
 
     for rows in args.rows or (50, 200, 1000, 5000):
-        count, widest = (20, 4) if rows <= 200 else (7, 4) if rows <= 1000 else (5, 1)
+        count, widest = (20, 4) if rows <= 200 else (7, 4) if rows <= 1000 else (1, 1)
         ratios = []
         for i, name, noise in zip(range(count), cycle(PRODUCTION), cycle((0.05, 0.2, 0.5))):
             data = production(args.seed, name, rows, n := 1 + i % widest, noise)
