@@ -25,7 +25,7 @@ PUBLIC = {
         entropy_solution cole_hopf inviscid_limit Solution Chain ColeHopfSolution EntropySolution Assumptions
         Verdict""",
     "hjtorch.control": "reach Reach Bounds Trajectory",
-    "hjtorch.fitting": "fit Fit",
+    "hjtorch.fitting": "fit Fit Concave",
     "hjtorch.optim": "HessianFree StepReport",
     "hjtorch.mnist": "load train load_model Settings Data Split Processes Result",
 }
