@@ -81,6 +81,7 @@ setup(
     ext_modules=[
         Kernels("hjtorch._ops._cpu", "csrc", {"kernels.cpp": ""}, ["baseline", "avx2", "avx512"], [32, 64]),
         Kernels("hjtorch._minimax._solver", "csrc/control", SOLVER_FILES, ["baseline", "avx2"], [64]),
+        Kernels("hjtorch.pde._norms._cpu", "csrc/hopf", {"solve.cpp": ""}, ["baseline", "avx2"], [64]),
     ],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},

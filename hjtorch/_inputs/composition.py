@@ -29,7 +29,7 @@ class Facts(NamedTuple):
 
 
 _AFFINE = Facts(convex=True, concave=True)
-_METADATA = {"shape", "size", "ndim", "dim", "len", "numel", "dtype", "device"}
+METADATA = {"shape", "size", "ndim", "dim", "len", "numel", "dtype", "device"}
 _SELECTIONS = {"getitem", "unbind", "split", "chunk", "view", "reshape", "flatten", "squeeze", "unsqueeze"}
 _SELECTIONS |= {"T", "mT", "transpose", "expand", "contiguous", "clone", "double"}
 # Any other keyword argument that is set, such as `alpha` or `inplace`, changes what an operation does.
@@ -65,13 +65,10 @@ class _Proof(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not self.complete:
             return result
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        name = name.removeprefix("__").removesuffix("__").removeprefix("linalg_")
-        outputs = _tensors(result)
-        if not [tensor for tensor in _tensors((args, tuple(kwargs.values()))) if self._varies(tensor)]:
+        name, outputs = operation_name(func), tensors_in(result)
+        if not [tensor for tensor in tensors_in((args, tuple(kwargs.values()))) if self._varies(tensor)]:
             self.constants.update((id(tensor), tensor) for tensor in outputs)
-        elif name not in _METADATA:
+        elif name not in METADATA:
             plain = all(key in _KEYWORDS or value is None or value is False for key, value in kwargs.items())
             facts = self._rule(name, args, kwargs) if plain and args else None
             self.complete &= facts is not None and bool(outputs) and outputs[0].requires_grad
@@ -111,7 +108,7 @@ class _Proof(TorchFunctionMode):
                 return _power(first, 2)
             if not self._varies(args[0]):
                 return _scaled(self.facts(rest[0]), first)
-        if any(self._varies(tensor) for tensor in _tensors((rest, tuple(kwargs.values())))):
+        if any(self._varies(tensor) for tensor in tensors_in((rest, tuple(kwargs.values())))):
             return None
         if name in ("mul", "rmul", "matmul", "div", "truediv", "linear") and rest:
             product = _scaled(first, self.facts(rest[0]))
@@ -125,16 +122,23 @@ class _Proof(TorchFunctionMode):
             return _power(first, exponent) if isinstance(exponent, int | float) else None
         if name == "softplus" and (not rest or (len(rest) == 2 and rest[0] > 0 and rest[1] >= 20)):
             return Facts(first.convex, nonnegative=True)
-        if _tensors(rest) and name != "getitem":
+        if tensors_in(rest) and name != "getitem":
             return None
         return first if name in _SELECTIONS or name in ("sum", "mean") else _single(name, first)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def operation_name(func: Any) -> str:
+    """One name for a function, its method and its operator, such as "add". A property has its own."""
+    name = getattr(func, "__name__", "")
+    name = func.__self__.__name__ if name == "__get__" else name
+    return name.removeprefix("__").removesuffix("__").removeprefix("linalg_")
+
+
+def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, slice):
         value = value.start, value.stop, value.step
     if isinstance(value, tuple | list):
-        return [tensor for part in value for tensor in _tensors(part)]
+        return [tensor for part in value for tensor in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
 
 

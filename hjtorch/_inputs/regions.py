@@ -109,20 +109,21 @@ class Hull(Region):
 
 
 class Space(Region):
-    """All of space, at many distances from the origin, but mostly near a typical size [dim] of each axis."""
+    """All of space, at many distances from a centre, but mostly near a typical size [dim] of each axis."""
 
-    def __init__(self, size: Tensor) -> None:
+    def __init__(self, size: Tensor, centre: Tensor | float = 0.0) -> None:
         super().__init__(size)
-        self.size, self.rank = size, len(size)
+        self.size, self.rank, self.centre = size, len(size), centre
 
     def chords(self, count: int) -> tuple[Tensor, Tensor]:
         start, room = self.inner_points(count)
-        return start, start.lerp(10 * room * self.size * self.normal(count, self.dim), self.uniform(count, 1))
+        end = self.centre + 10 * room * self.size * self.normal(count, self.dim)
+        return start, start.lerp(end, self.uniform(count, 1))
 
     def inner_points(self, count: int) -> tuple[Tensor, Tensor]:
         spread = torch.linspace(-1, 1, count + 2, dtype=torch.float64, device=self.like.device)[1:-1, None]
         radius = 10 ** (_DECADES * spread * spread.abs())
-        return radius * self.size * self.normal(count, self.dim), radius / 10
+        return self.centre + radius * self.size * self.normal(count, self.dim), radius / 10
 
     def step(self, direction: Tensor) -> tuple[Tensor, Tensor]:
         return direction * self.size, torch.ones_like(direction[..., :1])

@@ -16,12 +16,15 @@ from hjtorch._inputs.tracing import eager
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
 from hjtorch.pde._hopf.one_dimension import LineFlow
-from hjtorch.pde._solve import FLOWS, Convexity, HopfSolution
+from hjtorch.pde._neurons import live_parameters, require_max_plus
+from hjtorch.pde._routes import FLOWS
+from hjtorch.pde._solve import Convexity, HopfSolution
 
 
 class Chain(HopfSolution):
     """The solution S(x, t) that `chain` returns. x is [..., n], and t >= 0 broadcasts with [...]."""
 
+    initial: MaxPlusHJ
     switches: Tensor
 
     def __init__(
@@ -32,6 +35,7 @@ class Chain(HopfSolution):
         convexities: Sequence[str],
         tolerance: float | None,
     ) -> None:
+        require_max_plus(initial, "initial")
         times = [float(time) for time in switches]
         if len(times) != len(hamiltonians) - 1 or not all(
             a <= b < torch.inf for a, b in pairwise([0, *times])
@@ -108,7 +112,7 @@ class Chain(HopfSolution):
             else:
                 runs += [(slice(stage, stage + 1), "neither") for stage in range(start, stop)]
             start = stop
-        neurons = self._neurons()
+        neurons = live_parameters(self.initial, "initial")
         durations = pad(in_float64(self.switches), (1, 0)).diff()
         tolerance = None if self.tolerance is None else self.tolerance / len(runs)
         for stages, convexity in runs:

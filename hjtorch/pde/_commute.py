@@ -9,14 +9,14 @@ from torch import Tensor
 
 from hjtorch._inputs.composition import prove_convexity
 from hjtorch._inputs.functions import Function, call
-from hjtorch._inputs.points import describe, in_float64
+from hjtorch._inputs.points import describe
 from hjtorch._inputs.regions import Hull
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._chain import chain, one_for_each
 from hjtorch.pde._equation import conjugate
 from hjtorch.pde._hopf.flow import RELATIVE_TOLERANCE
 from hjtorch.pde._hopf.one_dimension import lower_hull
-from hjtorch.pde._neurons import live_neurons
+from hjtorch.pde._neurons import live_parameters, require_max_plus
 from hjtorch.pde._solve import Convexity, solve
 from hjtorch.pde._verdicts import Verdict
 
@@ -43,13 +43,13 @@ def commute(
     >>> commute(absolute, pair, convexity=["concave", "convex"]).ok
     False
     """
+    require_max_plus(initial, "initial")
     kinds = one_for_each(convexity, len(hamiltonians))
     for function, kind in zip(hamiltonians, kinds, strict=True):
         solve(initial, function, convexity=kind, tolerance=tolerance)
     if len(hamiltonians) == 1:
         return Verdict(True, True, "there is only one flow.")
-    live = live_neurons(initial, "initial")
-    p, gamma = in_float64(initial.p[live]), in_float64(initial.gamma[live])
+    p, gamma = live_parameters(initial, "initial")
     facts = [prove_convexity(function, p[:2], "hamiltonian") for function in hamiltonians]
     if set(kinds) in ({"convex"}, {"concave"}):
         proved = all(getattr(each, kinds[0]) for each in facts)

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from hjtorch._inputs.chunks import chunks
-from hjtorch.nn import MaxPlusHJ
+from hjtorch._inputs.points import in_float64
+from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.pde._programs import blocks, minimise, nearest
 
 
@@ -15,10 +16,14 @@ def require_max_plus(layer: object, name: str) -> None:
             f"{name} must be a MaxPlusHJ, got {type(layer).__name__}. pde.tangent_planes makes one from a "
             "convex function, and pde.inviscid_limit from a smooth layer."
         )
+    require_one_head(layer, name)
+
+
+def require_one_head(layer: MaxPlusHJ | LogSumExpHJ | ViscousHJ, name: str) -> None:
     if layer.p.ndim != 2:
         raise ValueError(
             f"{name} must have no heads, got p of shape {tuple(layer.p.shape)}. Pass one head at a time, "
-            "as MaxPlusHJ.from_parameters(p=layer.p[h], gamma=layer.gamma[h], theta=layer.theta[h])."
+            f"as {type(layer).__name__}.from_parameters(p=layer.p[h], gamma=layer.gamma[h], ...)."
         )
 
 
@@ -36,6 +41,14 @@ def live_neurons(layer: MaxPlusHJ, name: str) -> Tensor:
             "Remove it, or set its gamma to +inf to switch it off."
         )
     return live
+
+
+def live_parameters(layer: MaxPlusHJ, name: str) -> tuple[Tensor, Tensor]:
+    """The p and gamma of those neurons, in float64."""
+    p, gamma, live = layer.p, layer.gamma, live_neurons(layer, name)
+    if len(live) < len(p):
+        return in_float64(p[live]), in_float64(gamma[live])
+    return in_float64(p), in_float64(gamma)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:

@@ -1,26 +1,35 @@
 """From an equation S_t + H(grad S) = 0 with convex initial data to its viscosity solution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from hjtorch import convex
 from hjtorch._inputs.convexity import require_convexity
-from hjtorch._inputs.functions import Function, hold, identify, require_autograd, require_finite
-from hjtorch._inputs.points import check_positive, forward_points, in_float64
+from hjtorch._inputs.functions import (
+    Function,
+    hold,
+    identify,
+    require_autograd,
+    require_finite,
+    trainable_tensors,
+)
+from hjtorch._inputs.points import check_floating, check_positive, forward_points, in_float64
 from hjtorch._inputs.regions import Hull
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager, readable
 from hjtorch.functional import max_plus
-from hjtorch.nn import MaxPlusHJ
-from hjtorch.pde._hopf.convex import ConvexFlow
-from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
-from hjtorch.pde._hopf.one_dimension import LineFlow
-from hjtorch.pde._neurons import live_neurons, require_max_plus
+from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
+from hjtorch.pde._hopf.boxes import by_boxes
+from hjtorch.pde._hopf.flow import ConcaveFlow, Quantity
+from hjtorch.pde._neurons import live_parameters, require_one_head
+from hjtorch.pde._routes import DECLARE, NEEDS_A_LINE, Equation, Route, least
 
 Convexity = Literal["convex", "concave", "neither"]
-FLOWS: dict[str, Callable[..., Flow]] = {"convex": ConvexFlow, "concave": ConcaveFlow, "neither": LineFlow}
+_WITH_DIM = MaxPlusHJ, LogSumExpHJ, ViscousHJ, convex.ConvexFunction, convex.Union
 
 
 def listed(hamiltonian: Function | Sequence[Function]) -> list[Function]:
@@ -28,60 +37,57 @@ def listed(hamiltonian: Function | Sequence[Function]) -> list[Function]:
 
 
 class HopfSolution(ModuleWithSettings):
-    """What `Solution` and `Chain` share: initial data, and Hamiltonians whose convexity has been tested.
+    """What `Solution` and `Chain` share: initial data, and Hamiltonians whose convexity is tested.
 
-    `initial` is a submodule, not a copy, and nothing derived from it is kept. So it may be trained through
-    the solution, as may the Hamiltonians.
+    `initial` is a submodule, not a copy, and nothing derived from it is used once it has changed. So it may be
+    trained through the solution, as may the Hamiltonians.
     """
 
+    initial: Any
     _restored_settings = ("tolerance",)
 
     def __init__(
         self,
-        initial: MaxPlusHJ,
+        initial: Function,
         hamiltonians: Sequence[Function],
         convexities: Sequence[str],
         tolerance: float | None,
     ) -> None:
         super().__init__()
-        require_max_plus(initial, "initial")
-        for convexity in convexities:
-            if convexity not in ("convex", "concave", "neither"):
-                raise ValueError(f'convexity must be "convex", "concave" or "neither", got {convexity!r}.')
-            if convexity == "neither" and initial.dim > 1:
-                raise ValueError(
-                    f'convexity="neither" needs one dimension, but initial has {initial.dim}: there Hopf\'s '
-                    "formula is a non-convex problem, whose answer cannot be certified. Use a grid solver."
-                )
+        if isinstance(initial, MaxPlusHJ | LogSumExpHJ | ViscousHJ):
+            require_one_head(initial, "initial")
         if len(hamiltonians) == 0:
             raise ValueError("hamiltonian must hold at least one function, but is empty.")
-        self.initial = initial
+        self.initial = hold(initial, "initial")
         self.hamiltonians = nn.ModuleList(hold(function, "hamiltonian") for function in hamiltonians)
         self.convexities = tuple(convexities)
         self.tolerance = None if tolerance is None else check_positive(tolerance, "tolerance")
+        dims = {each.dim for each in (initial, *hamiltonians) if isinstance(each, _WITH_DIM) and each.dim}
+        if len(dims) > 1:
+            raise ValueError(f"initial and hamiltonian must have one dimension, but have {sorted(dims)}.")
+        self._dim: int | None = dims.pop() if dims else None
+        for convexity in convexities:
+            if convexity not in ("convex", "concave", "neither"):
+                raise ValueError(f'convexity must be "convex", "concave" or "neither", got {convexity!r}.')
+            if convexity == "neither" and (self._dim or 1) > 1:
+                raise ValueError(NEEDS_A_LINE.format(self._dim))
         self._sampled_at: Tensor | None = None
-        if readable(initial.p):
+        if isinstance(initial, MaxPlusHJ) and readable(initial.p):
             self._verify()
 
     def extra_repr(self) -> str:
         return f"convexity={'/'.join(self.convexities)}, tolerance={self.tolerance}"
 
     def _required_settings(self) -> dict[str, Any]:
-        functions = {
-            f"hamiltonian {k}": identify(h, self.initial.dim) for k, h in enumerate(self.hamiltonians)
-        }
-        return {"convexity": list(self.convexities), **functions}
-
-    def _neurons(self) -> tuple[Tensor, Tensor]:
-        """The p and gamma of the neurons that are not switched off, in float64."""
-        p, gamma, live = self.initial.p, self.initial.gamma, live_neurons(self.initial, "initial")
-        if len(live) < len(p):
-            return in_float64(p[live]), in_float64(gamma[live])
-        return in_float64(p), in_float64(gamma)
+        is_layer = isinstance(self.initial, MaxPlusHJ)
+        dim = self.initial.dim if is_layer else self._dim or 3
+        functions = {f"hamiltonian {k}": identify(h, dim) for k, h in enumerate(self.hamiltonians)}
+        data = {} if is_layer else {"initial": identify(self.initial, dim)}
+        return {"convexity": list(self.convexities), **functions, **data}
 
     @torch.no_grad()
     def _verify(self, theta: Tensor | None = None) -> None:
-        """Test the Hamiltonians' convexity, at first and whenever their values at the neurons change."""
+        """Test the Hamiltonians' convexity, at first and whenever their values at a layer's neurons change."""
         before = self._sampled_at
         theta = self._theta() if theta is None and before is not None else theta
         if (
@@ -91,12 +97,11 @@ class HopfSolution(ModuleWithSettings):
             and torch.equal(before, theta)
         ):
             return
-        hull = Hull(self._neurons()[0])
-        remedy = 'Declare the convexity that it has; in one dimension, "neither" takes any.'
+        hull = Hull(live_parameters(self.initial, "initial")[0])
         for function, convexity in zip(self.hamiltonians, self.convexities, strict=True):
             # Training changes the values at every step, so the search is then a shorter one.
             rounds = 3 if before is None else 1
-            if not require_convexity(function, convexity, hull, "hamiltonian", remedy, rounds=rounds):
+            if not require_convexity(function, convexity, hull, "hamiltonian", DECLARE, rounds=rounds):
                 require_autograd(function, hull.chords(16)[0], "hamiltonian")
         theta = self._theta() if theta is None else theta
         self._sampled_at = require_finite(theta, self.initial.p, "hamiltonian").detach()
@@ -105,7 +110,8 @@ class HopfSolution(ModuleWithSettings):
         return ConcaveFlow(self.initial.p, self.initial.gamma, list(self.hamiltonians)).theta
 
     def _dtype(self, x: Tensor) -> torch.dtype:
-        return torch.promote_types(x.dtype, self.initial.p.dtype)
+        initial = self.initial
+        return torch.promote_types(x.dtype, initial.p.dtype) if isinstance(initial, MaxPlusHJ) else x.dtype
 
 
 class Solution(HopfSolution):
@@ -115,9 +121,11 @@ class Solution(HopfSolution):
     t ends in N.
     """
 
+    _routes: Sequence[Route] = ()  # One for each convex part of the data. They are neither saved nor copied.
+
     def __init__(
         self,
-        initial: MaxPlusHJ,
+        initial: Function,
         hamiltonian: Function | Sequence[Function],
         convexity: str,
         tolerance: float | None,
@@ -131,24 +139,35 @@ class Solution(HopfSolution):
             )
         super().__init__(initial, functions, [convexity] * len(functions), tolerance)
         self.times = len(functions) if several else None
+        if isinstance(initial, convex.Union) and convexity != "convex":
+            raise ValueError(
+                f'convexity must be "convex" if initial is a union, got "{convexity}". Only then is the solution '
+                "from a minimum the minimum of the solutions. Solve for each part alone, or use a grid solver."
+            )
+        tensors = list(chain(self.parameters(), self.buffers()))
+        if self._dim and not isinstance(initial, MaxPlusHJ) and all(map(readable, tensors)):
+            # With no points, this only chooses the method, and so refuses at once a pair that has none.
+            self.gap(torch.zeros(0, self._dim, device=tensors[0].device if tensors else None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_routes"}
 
     def forward(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """S, [...]."""
         if self.convexities == ("concave",) and not self.times and isinstance(t, float | int) and t >= 0:
             initial = self.initial
-            p = initial.p
             # For few points, converting and flattening would cost more than the layer does.
-            if isinstance(x, Tensor) and x.dtype == p.dtype:
+            if isinstance(initial, MaxPlusHJ) and isinstance(x, Tensor) and x.dtype == (p := initial.p).dtype:
                 return max_plus(x, p, initial.gamma, t=t, theta=self._concave_theta(p))
-        return self._evaluate(lambda flow, x, t: flow.value(x, t), x, t)
+        return self._evaluate("value", x, t)
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The gradient in x, [..., n]: the maximiser p in Hopf's formula."""
-        return self._evaluate(lambda flow, x, t: flow.momentum(x, t), x, t)
+        return self._evaluate("momentum", x, t)
 
     def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The derivative in t, -H(p): [...], or [..., N]."""
-        rates = self._evaluate(lambda flow, x, t: -flow.hamiltonians_at(flow.momentum(x, t)), x, t)
+        rates = self._evaluate("rates", x, t)
         return rates if self.times else rates[..., 0]
 
     def foot(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
@@ -156,36 +175,44 @@ class Solution(HopfSolution):
 
         Then S(x, t) = J(u) + <p, x - u> - t H(p). At a kink of H, grad H is a subgradient for which it holds.
         """
-        return self._evaluate(lambda flow, x, t: x - (t[:, :, None] * flow.velocities(x, t)).sum(1), x, t)
+        return self._evaluate("foot", x, t)
 
     def gap(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
-        """How far the true solution may lie above S, [...]: the duality gap for convex H, 0 for concave."""
-        return self._evaluate(lambda flow, x, t: flow.gap(x, t), x, t)
+        """A proved bound on the error of S, [...]: the duality gap, and an allowance for rounding."""
+        value, gap = self._evaluate("bounds", x, t, wide=True).unbind(-1)
+        if isinstance(self.initial, MaxPlusHJ):
+            return gap.to(self._dtype(x)).to(x.device)
+        eps = torch.finfo(x.dtype).eps  # S is rounded to the dtype of x, and so is this.
+        return ((gap + eps * value.abs()) * (1 + eps)).to(x.dtype).to(x.device)
 
     @torch.no_grad()
     def as_layer(self, x: Tensor | None = None, t: float | Tensor = 0.0) -> MaxPlusHJ:
         """A `MaxPlusHJ` that does not call H, and so can be exported.
 
-        For concave H, call it with no points: it is then the solution itself, with theta_i = H(p_i). For any
-        H, pass points x [..., n] and their times. The layer then has a neuron for each, equals S at them to
-        within the gap, and lies below S everywhere else.
+        For a `MaxPlusHJ` and concave H, call it with no points: it is then the solution itself, with
+        theta_i = H(p_i). Otherwise pass points x [..., n] and their times. The layer then has a neuron for each,
+        equals S at them to within the gap, and lies below S everywhere else.
         """
-        if x is not None:
-            x, times, _ = forward_points(x, t, self.initial.dim, self.initial.p.device, self.times)
-            parts = self._evaluate(_tangent_neurons, x, times if self.times else times[:, 0])
-            p, gamma, theta = parts.split([self.initial.dim, 1, self.times or 1], 1)
-            return MaxPlusHJ.from_parameters(
-                p=p, gamma=gamma[:, 0], theta=theta if self.times else theta[:, 0]
-            )
-        if self.convexities[0] != "concave":
+        if isinstance(self.initial, convex.Union):
             raise ValueError(
-                f'Only a "concave" solution is a finite net, but this is "{self.convexities[0]}". Pass '
-                "points, as in as_layer(x, t), for a net that equals it at those points."
+                "The solution from a union is not convex, as a MaxPlusHJ is. Solve for each of initial.parts, "
+                "and take the minimum of their layers."
             )
-        theta = self._net(self.initial.p.dtype).theta
-        return MaxPlusHJ.from_parameters(
-            p=self.initial.p, gamma=self.initial.gamma, theta=theta if self.times else theta[:, 0]
-        )
+        if x is not None:
+            points, times, _ = self._points(x, t)
+            value, _, p = self._flow("neuron", in_float64(points), times).tensor_split([1, 2], 1)
+            theta = ConcaveFlow(p, value[:, 0], list(self.hamiltonians)).theta
+            gamma = (p * points.to(p)).sum(1) - (times.to(p) * theta).sum(1) - value[:, 0]
+            p, gamma, theta = (a.to(self._dtype(x)).to(x.device) for a in (p, gamma, theta))
+        elif self.convexities[0] == "concave" and isinstance(self.initial, MaxPlusHJ):
+            p, gamma, theta = self.initial.p, self.initial.gamma, self._net(self.initial.p.dtype).theta
+        else:
+            raise ValueError(
+                f'Only a "concave" solution from a MaxPlusHJ is a finite net, but this is "{self.convexities[0]}", '
+                f"from a {type(self.initial).__name__}. Pass points, as in as_layer(x, t), for a net that equals "
+                "it at those points."
+            )
+        return MaxPlusHJ.from_parameters(p=p, gamma=gamma, theta=theta if self.times else theta[:, 0])
 
     def _concave_theta(self, p: Tensor) -> Tensor:
         """H(p_i), [m]. Calling H directly is much quicker, and is enough if it gives the verified values."""
@@ -204,64 +231,107 @@ class Solution(HopfSolution):
             self._verify(flow.theta)
         return flow
 
-    def _evaluate(
-        self, quantity: Callable[[Flow, Tensor, Tensor], Tensor], x: Tensor, t: float | Tensor
-    ) -> Tensor:
-        x, times, shape = forward_points(x, t, self.initial.dim, self.initial.p.device, self.times)
+    def _points(self, x: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor, torch.Size]:
+        if isinstance(initial := self.initial, MaxPlusHJ):
+            return forward_points(x, t, initial.dim, initial.p.device, self.times)
+        check_floating(x, "x")
+        return forward_points(x, t, self._dim or (x.ndim and x.shape[-1]) or 1, None, self.times)
+
+    def _evaluate(self, quantity: Quantity, x: Tensor, t: float | Tensor, wide: bool = False) -> Tensor:
+        """The quantity in the shape of the points. With `wide`, it stays in float64 if it was found in that."""
+        points, times, shape = self._points(x, t)
         dtype = self._dtype(x)
-        if self.convexities[0] == "concave":
-            result = quantity(self._net(dtype), x.to(dtype), times.to(dtype))
-        else:
-            result = self._search(quantity, x, times)
-        return result.to(dtype).to(x.device).reshape(shape + result.shape[1:])
+        result = self._flow(quantity, in_float64(points) if wide or x.is_mps else points.to(dtype), times)
+        result = result if wide else result.to(dtype).to(x.device)
+        return result if len(shape) == 1 else result.reshape(shape + result.shape[1:])
+
+    def _flow(self, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
+        if self.convexities[0] == "concave" and isinstance(self.initial, MaxPlusHJ):
+            return self._net(x.dtype).evaluate(quantity, x, times.to(x))
+        return self._search(quantity, x, times)
 
     @eager
-    def _search(self, quantity: Callable[[Flow, Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
-        self._verify()
-        return quantity(
-            FLOWS[self.convexities[0]](*self._neurons(), self.hamiltonians, self.tolerance),
-            x.cpu() if x.is_mps else x,
-            in_float64(times),
-        )
+    def _search(self, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
+        initial, rest = self.initial, (list(self.hamiltonians), self.convexities[0], self.tolerance)
+        parts = [
+            Equation(part, *rest)
+            for part in (initial.parts if isinstance(initial, convex.Union) else [initial])
+        ]
+        if len(routes := self._routes) != len(parts):
+            routes = self._routes = [Route() for _ in parts]
+        times = in_float64(times)
+        if len(parts) > 1:
+            return least(routes, parts, quantity, x, times)
+        if (
+            self.tolerance
+            and len(times) == 1
+            and quantity in ("value", "bounds")
+            and self.convexities[0] == "convex"
+        ):
+            return _sharing_solves(routes[0], parts[0], quantity, x, times)
+        return routes[0].evaluate(parts[0], quantity, x, times)
 
 
-def _tangent_neurons(flow: Flow, x: Tensor, times: Tensor) -> Tensor:
-    """For each point, the (p, gamma, theta) of the neuron that touches S there: [B, n + 1 + N]."""
-    p = flow.momentum(x, times)
-    theta = flow.hamiltonians_at(p)
-    gamma = (p * x).sum(1) - (times * theta).sum(1) - flow.value(x, times)
-    return torch.column_stack([p, gamma, theta])
+def _sharing_solves(route: Route, equation: Equation, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
+    """Values for a layer's many points at one time, where neighbours may share a solve, and the gaps of those."""
+    layer, tolerance = equation.initial, equation.tolerance
+    assert tolerance is not None
+
+    def is_recorded() -> bool:
+        own = any(a.requires_grad for a in (x, times, layer.p, layer.gamma))
+        return own or bool(trainable_tensors(equation.hamiltonians, layer.p[:2], "hamiltonian"))
+
+    def solve(points: Tensor, gap: float) -> Tensor:
+        return route.evaluate(equation._replace(tolerance=gap), "neuron", points, times)
+
+    shared = None
+    if isinstance(layer, MaxPlusHJ) and not (
+        quantity == "value" and torch.is_grad_enabled() and is_recorded()
+    ):
+        with torch.no_grad():
+            shared = by_boxes(solve, x, layer, tolerance, gap=quantity == "bounds")
+    if shared is None or quantity == "bounds":
+        own = route.evaluate(equation, quantity, x, times)
+        return own if shared is None else torch.stack([own[:, 0], torch.fmax(own[:, 1], shared)], 1)
+    if len(rest := shared.isnan().nonzero()[:, 0]):
+        shared[rest] = route.evaluate(equation, quantity, x[rest], times).double()
+    return shared
 
 
 def solve(
-    initial: MaxPlusHJ,
+    initial: Function,
     hamiltonian: Function | Sequence[Function],
     *,
     convexity: Convexity,
     tolerance: float | None = None,
 ) -> Solution:
-    """The viscosity solution of S_t + H(grad S) = 0 with S(., 0) = initial(., 0), as a module S(x, t).
+    """The viscosity solution of S_t + H(grad S) = 0 with S(., 0) = initial, as a module S(x, t).
 
-    `hamiltonian` is a function of the momentum alone, and not of x or t. It maps [..., n] to [...] in torch
-    operations, and may have kinks. Hopf's formula
+    `initial` is a norm, a set or a union from `hjtorch.convex`, a `MaxPlusHJ` or `LogSumExpHJ` at t = 0, or any
+    convex function. `hamiltonian` is a function of the momentum alone, and not of x or t. Both map [..., n] to
+    [...] in torch operations, and may have kinks. Hopf's formula
 
         S(x, t) = max_p <p, x> - J*(p) - t H(p)
 
-    is evaluated according to `convexity`. H is refused if a search finds that it does not have it.
+    is evaluated according to the `convexity` of H. A function is refused if a search finds that it lacks its own.
 
-    - "concave": exactly, by the net with theta_i = H(p_i).
     - "convex": for each point, until a duality gap bounds the error by the tolerance.
-    - "neither", in one dimension: by a net that is refined to the tolerance.
+    - "concave": exactly, for polyhedral data, and for other data with some norms as -H.
+    - "neither", for polyhedral data in one dimension: by a net that is refined to the tolerance.
 
-    By default the tolerance is 1e-6 of the problem's own size, in any units. A number is an absolute one.
+    By default the tolerance is 1e-6 of the problem's own size, in any units. A number is an absolute one. Where J
+    and H are both norms, squared norms or sets, the answer is exact up to rounding.
 
     A list of N Hamiltonians, all convex or all concave, gives the solution of the multi-time system
     S_{t_k} + H_k(grad S) = 0, and t then ends in N.
 
-    >>> absolute = MaxPlusHJ.from_parameters(p=torch.tensor([[-1.0], [1.0]]), gamma=torch.zeros(2))
-    >>> huber = solve(absolute, lambda p: p.square().sum(-1) / 2, convexity="convex")
-    >>> x = torch.tensor([[0.5], [3.0]])
-    >>> huber(x, 1.0).tolist(), huber.momentum(x, 1.0).tolist()
-    ([0.125, 2.5], [[0.5], [1.0]])
+    >>> from hjtorch import convex
+    >>> front = solve(convex.Ball(torch.zeros(12), 1.0), convex.Norm(2), convexity="convex")
+    >>> x = 4 * torch.eye(12)[0]
+    >>> front(x, 2.0).item(), front.foot(x, 2.0)[0].item()  # The radius is 3 at t = 2.
+    (1.0, 2.0)
+    >>> huber = solve(lambda x: x.abs().sum(-1), lambda p: p.square().sum(-1) / 2, convexity="convex")
+    >>> huber(torch.tensor([[0.5], [3.0]]), 1.0).tolist()
+    [0.125, 2.5]
     """
     return Solution(initial, hamiltonian, convexity, tolerance)

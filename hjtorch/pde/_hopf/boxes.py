@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from hjtorch._inputs.chunks import budget
-from hjtorch.pde._hopf.problem import Maximiser, dot
+from hjtorch.nn import MaxPlusHJ
+from hjtorch.pde._hopf.problem import dot
+from hjtorch.pde._neurons import live_parameters
+
+# (points [B, n], tolerance) -> their values, gaps and momenta, [B, 2 + n]
+Solver = Callable[[Tensor, float], Tensor]
 
 # A lattice is used only if there are this many points for each solve that it needs.
 _POINTS_PER_SOLVE = 6
@@ -21,25 +26,21 @@ _POINTS_PER_SOLVE = 6
 _FIRST, _FEWEST_POINTS = 4, 2**14
 
 
-def values_by_boxes(
-    maximise: Callable[[Tensor, float], Maximiser], x: Tensor, extent: Tensor, tolerance: float
-) -> Tensor | None:
-    """S at x [B, n], with NaN where a point needs a solve of its own; None if boxes would be slower.
-
-    `extent` [n] bounds the momenta.
-    """
+def by_boxes(solve: Solver, x: Tensor, layer: MaxPlusHJ, tolerance: float, *, gap: bool) -> Tensor | None:
+    """S at x [B, n], or its `gap`, with NaN where a point needs a solve of its own; None if boxes would be slower."""
     count, dim = x.shape
     finest = int((count / (2 * _POINTS_PER_SOLVE)) ** (1 / dim)) - 1
     if count < _FEWEST_POINTS or finest < _FIRST:
         return None
     low, high = _bounds(x)
     width = (high - low).clamp_min(1e-100)
-    if tolerance < 1e-3 * float(width @ extent) / finest**2:
+    extent = live_parameters(layer, "initial")[0].abs().amax(0)
+    if not tolerance >= 1e-3 * float(width @ extent) / finest**2:
         return None
 
     sides = _FIRST
     while True:
-        slopes, offsets, gaps = _lattice(maximise, low, width, sides, tolerance)
+        slopes, offsets, gaps = _lattice(solve, low, width, sides, tolerance)
         # Gaps shrink with the square of a box's side.
         typical = float(gaps.kthvalue(math.ceil(0.99 * len(gaps))).values)
         wanted = math.ceil(1.2 * sides * math.sqrt(max(typical, 0) / tolerance))
@@ -47,6 +48,7 @@ def values_by_boxes(
         if typical <= tolerance or sides == finest or wanted > 2 * finest or left_over < 2 * wanted**dim:
             break
         sides = min(wanted, finest)
+    slopes, offsets = (0 * slopes, gaps) if gap else (slopes, offsets)
     offsets = offsets.where(gaps <= tolerance, torch.nan)
 
     values = offsets.new_empty(count)
@@ -71,16 +73,16 @@ def _bounds(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _lattice(
-    maximise: Callable[[Tensor, float], Maximiser], low: Tensor, width: Tensor, sides: int, tolerance: float
+    solve: Solver, low: Tensor, width: Tensor, sides: int, tolerance: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each of the sides^n boxes, its neuron's slope and offset, and the largest gap at its corners."""
     dim = len(low)
     ticks = torch.linspace(0, 1, 2 * sides + 1, dtype=low.dtype, device=low.device)
     corners, centres = (torch.cartesian_prod(*[at] * dim).view(-1, dim) for at in (ticks[::2], ticks[1::2]))
     points = low + width * torch.cat([corners, centres])
-    best = maximise(points, tolerance / 8)
-    upper = (best.value + best.gap)[: len(corners)].view([sides + 1] * dim)
-    values, slopes = best.value[len(corners) :], best.momentum[len(corners) :]
+    best = solve(points, tolerance / 8)
+    upper = best[: len(corners), :2].sum(1).view([sides + 1] * dim)
+    values, slopes = best[len(corners) :, 0], best[len(corners) :, 2:].contiguous()
 
     gaps = torch.full_like(values, -torch.inf)
     for corner in itertools.product((0, 1), repeat=dim):

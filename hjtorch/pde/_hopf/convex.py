@@ -6,7 +6,7 @@ Without a tolerance, the gap is relative to the size of each point's own problem
 - t (mean_i H(p_i) - H(mean_i p_i)), which does not grow when an affine function is added to H or to J.
 
 The action counts as at least 1e-7 of the second, since it is 0 at the minimum of H. Both scale with S,
- and neither depends on the units or the origin of x and t.
+and neither depends on the units or the origin of x and t.
 """
 
 from functools import cached_property
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from hjtorch._inputs.chunks import budget, map_chunks
 from hjtorch._inputs.points import describe
-from hjtorch.pde._hopf.boxes import values_by_boxes
 from hjtorch.pde._hopf.cutting_planes import cut
+from hjtorch.pde._hopf.derivatives import mix
 from hjtorch.pde._hopf.flow import ABSOLUTE_AIM, RELATIVE_TOLERANCE, SearchFlow
 from hjtorch.pde._hopf.problem import HopfProblem, Maximiser, assemble
 from hjtorch.pde._hopf.quasi_newton import ascend
@@ -26,27 +26,19 @@ from hjtorch.pde._hopf.quasi_newton import ascend
 class ConvexFlow(SearchFlow):
     """Quasi-Newton steps for every point, then cutting planes for those that meet a kink of H."""
 
-    def maximise(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Maximiser:
-        return self._maximise(problem, x, times, self.tolerance)
-
     @torch.no_grad()
     def estimate(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Tensor:
-        def solve(x: Tensor, times: Tensor, tolerance: float | None = self.tolerance) -> Maximiser:
-            return self._maximise(problem, x.double(), times.expand(len(x), -1), tolerance)
+        def values(x: Tensor, times: Tensor) -> Tensor:
+            return self.maximise(problem, x.double(), times.expand(len(x), -1)).value
 
-        def each(x: Tensor) -> Tensor:
-            width = 8 // x.itemsize * problem.points.shape[1]
-            return map_chunks(lambda x, t: solve(x, t).value, x, times, width=width, iterative=True)
+        return map_chunks(values, x, times, width=8 // x.itemsize * problem.points.shape[1], iterative=True)
 
-        if self.tolerance is None or len(times) > 1 or problem.basis is not None:
-            return each(x)
-        values = values_by_boxes(lambda x, gap: solve(x, times, gap), x, problem.extent, self.tolerance)
-        if values is None:
-            return each(x)
-        rest = values.isnan().nonzero()[:, 0]
-        if len(rest):
-            values[rest] = each(x[rest])
-        return values
+    @torch.no_grad()
+    def neuron(self, x: Tensor, times: Tensor) -> Tensor:
+        def columns(best: Maximiser, *_: object) -> Tensor:
+            return torch.cat([best.bounds(), mix(self.p, best.index, best.weights)], 1)
+
+        return self._derive(columns, x, times)
 
     @cached_property
     def _bends(self) -> Tensor:
@@ -59,8 +51,9 @@ class ConvexFlow(SearchFlow):
             .abs()
         )
 
-    def _maximise(self, problem: HopfProblem, x: Tensor, times: Tensor, tolerance: float | None) -> Maximiser:
+    def maximise(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Maximiser:
         """Close every gap to the tolerance, or to the rounding of the terms if that is larger; else raise."""
+        tolerance = self.tolerance
         if tolerance is None:
             bend = times @ self._bends
             ceiling = (RELATIVE_TOLERANCE * bend).clamp_max(ABSOLUTE_AIM)

@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 
 from hjtorch._inputs.functions import Function, call, trainable_tensors
 from hjtorch._inputs.gradients import recordable, recording, value_and_gradient, variable
+from hjtorch.pde._hopf.implicit import pull_back
 from hjtorch.pde._hopf.problem import combine, dot
 
 
@@ -34,6 +35,15 @@ def energy(
         for h, t in zip(hamiltonians, times.T, strict=True)
     ]
     return sum(terms[1:], terms[0])
+
+
+def require_same_tensors(functions: Sequence[Function], trained: Sequence[Tensor], points: Tensor) -> None:
+    """In a backward pass, raise if the functions no longer use the tensors that they did in the forward one."""
+    if trained and {*map(id, trainable_tensors(functions, points, "hamiltonian"))} != {*map(id, trained)}:
+        raise RuntimeError(
+            "A solution's functions must use the same tensors in the backward pass as in the forward one, but "
+            "they were replaced, as by torch.func.functional_call. Call backward before replacing them."
+        )
 
 
 def mix(p: Tensor, index: Tensor, weights: Tensor) -> Tensor:
@@ -57,13 +67,7 @@ class Lagrangian:
         weights, shares, x, times, p, gamma, *trainable = inputs
         stand_ins = dict(zip(map(id, self.trainable), trainable, strict=True))
         momentum = mix(p, self.index, weights)
-        if stand_ins and {id(a) for a in trainable_tensors(self.hamiltonians, p[:2], "hamiltonian")} != set(
-            stand_ins
-        ):
-            raise RuntimeError(
-                "hamiltonian must use the same tensors in the backward pass as in the forward one, but they "
-                "were replaced, as by torch.func.functional_call. Call backward before replacing them."
-            )
+        require_same_tensors(self.hamiltonians, self.trainable, p[:2])
         probes = self.moving_probes(momentum)
         times = times.repeat_interleave(shares.shape[1], 0)
         heights = energy(self.hamiltonians, probes, times, stand_ins)
@@ -97,7 +101,7 @@ class Value(torch.autograd.Function):
         needs = (False, False, *ctx.needs_input_grad[4:])  # L is stationary in the weights and the shares
         with recording():
             inputs = [variable(a) if need else a for a, need in zip(ctx.saved_tensors, needs, strict=True)]
-            return None, None, *_pull_back([ctx.lagrangian(*inputs)], [grad], inputs, needs, create_graph)
+            return None, None, *pull_back([ctx.lagrangian(*inputs)], [grad], inputs, needs, create_graph)
 
 
 class Stationary(torch.autograd.Function):
@@ -122,7 +126,7 @@ class Stationary(torch.autograd.Function):
             total = ctx.lagrangian(*inputs, transport=True).sum()
             residual = torch.cat(torch.autograd.grad(total, unknowns, create_graph=True), 1)
             rows = [
-                torch.cat(_pull_back([column.sum()], [None], unknowns, (True, True), create_graph), 1)
+                torch.cat(pull_back([column.sum()], [None], unknowns, (True, True), create_graph), 1)
                 for column in residual.unbind(1)[: weights.shape[1]]
             ]
         top = torch.stack(rows, 1)
@@ -137,16 +141,7 @@ class Stationary(torch.autograd.Function):
         grad = torch.cat(
             [torch.zeros_like(a) if g is None else g for a, g in zip(unknowns, grads, strict=True)], 1
         )
-        return None, *_pull_back([residual], [-combine(grad, inverse)], inputs, needs, create_graph)
-
-
-def _pull_back(
-    outputs: list, grads: list, inputs: Sequence[Tensor], needs: Sequence[bool], create_graph: bool
-) -> list:
-    wanted = [a for a, need in zip(inputs, needs, strict=True) if need]
-    options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
-    results = iter(torch.autograd.grad(outputs, wanted, grads, **options))
-    return [next(results) if need else None for need in needs]
+        return None, *pull_back([residual], [-combine(grad, inverse)], inputs, needs, create_graph)
 
 
 def _tangent_projection(*in_use: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -23,6 +24,22 @@ from hjtorch.pde._hopf.problem import HopfProblem, Maximiser, combine
 RELATIVE_TOLERANCE = 1e-6
 # On a large problem the flows go on towards this absolute error, but do not fail if it is out of reach.
 ABSOLUTE_AIM = 1e-6
+
+# S [B], its gradient [B, n], its derivatives in the times [B, N], and the foot [B, n]. The last two have no
+# derivatives: "bounds" is S and its gap, [B, 2], and "neuron" is those and the gradient, [B, 2 + n].
+Quantity = Literal["value", "momentum", "rates", "foot", "bounds", "neuron"]
+
+
+def over_finite(evaluate: Callable[[Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
+    """Evaluate at one or more finite points, with NaN for each point that is not finite."""
+    times = times.double()
+    if len(x) == 0:
+        return evaluate(x.sum(0, keepdim=True), times.sum(0, keepdim=True))[:0]
+    if (x.detach().sum() + times.detach().sum()).isfinite():
+        return evaluate(x, times)
+    finite = x.isfinite().all(1, keepdim=True) & times.isfinite().all(1, keepdim=True)
+    result = evaluate(x.where(finite, 0), times.where(finite, 0))
+    return result.where(finite.view(-1, *[1] * (result.ndim - 1)), torch.nan)
 
 
 @dataclass
@@ -45,8 +62,20 @@ class Flow(ABC):
         """The gradient of each Hamiltonian along the characteristic, [B, N, n]."""
 
     @abstractmethod
-    def gap(self, x: Tensor, times: Tensor) -> Tensor:
-        """How far the true solution may lie above `value`, [B]."""
+    def bounds(self, x: Tensor, times: Tensor) -> Tensor:
+        """S, and how far the true solution may lie above it, [B, 2]."""
+
+    def rates(self, x: Tensor, times: Tensor) -> Tensor:
+        return -self.hamiltonians_at(self.momentum(x, times))
+
+    def foot(self, x: Tensor, times: Tensor) -> Tensor:
+        return x - (times[:, :, None] * self.velocities(x, times)).sum(1)
+
+    def neuron(self, x: Tensor, times: Tensor) -> Tensor:
+        return torch.cat([self.bounds(x, times), self.momentum(x, times).detach()], 1)
+
+    def evaluate(self, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
+        return getattr(self, quantity)(x, times)
 
     def hamiltonians_at(self, momenta: Tensor) -> Tensor:
         """Each Hamiltonian at momenta [B, n], as [B, N]."""
@@ -78,8 +107,9 @@ class ConcaveFlow(Flow):
     def velocities(self, x: Tensor, times: Tensor) -> Tensor:
         return self._gradients(self.momentum(x, times))
 
-    def gap(self, x: Tensor, times: Tensor) -> Tensor:
-        return 0 * self.value(x, times).detach().abs()
+    def bounds(self, x: Tensor, times: Tensor) -> Tensor:
+        value = self.value(x, times).detach()
+        return torch.stack([value, 0 * value.abs()], 1)
 
     def advance(self, times: Tensor) -> tuple[Tensor, Tensor]:
         """The p and gamma of the solution at these times [N]."""
@@ -99,7 +129,7 @@ class SearchFlow(Flow):
 
     def value(self, x: Tensor, times: Tensor) -> Tensor:
         if self._trainable(x, times) is None:
-            return self._over_finite(lambda x, t: self.estimate(self.problem(), x, t), x, times)
+            return over_finite(lambda x, t: self.estimate(self.problem(), x, t), x, times)
         return self._derive(
             lambda best, lagrangian, *inputs: Value.apply(lagrangian, best.value, *inputs), x, times
         )
@@ -117,8 +147,8 @@ class SearchFlow(Flow):
         return self._derive(mean, x, times)
 
     @torch.no_grad()
-    def gap(self, x: Tensor, times: Tensor) -> Tensor:
-        return self._derive(lambda best, *_: best.gap.clamp_min(0), x, times)
+    def bounds(self, x: Tensor, times: Tensor) -> Tensor:
+        return self._derive(lambda best, *_: best.bounds(), x, times)
 
     def problem(self) -> HopfProblem:
         return HopfProblem(
@@ -155,15 +185,4 @@ class SearchFlow(Flow):
                 parts.append(result(part, lagrangian, *unknowns, *data))
             return torch.cat(parts)
 
-        return self._over_finite(whole, x, times)
-
-    def _over_finite(self, evaluate: Callable[[Tensor, Tensor], Tensor], x: Tensor, times: Tensor) -> Tensor:
-        """Evaluate, with NaN for each point that is not finite."""
-        times = times.double()
-        if len(x) == 0:
-            return evaluate(x.sum(0, keepdim=True), times.sum(0, keepdim=True))[:0]
-        if (x.detach().sum() + times.detach().sum()).isfinite():
-            return evaluate(x, times)
-        finite = x.isfinite().all(1, keepdim=True) & times.isfinite().all(1, keepdim=True)
-        result = evaluate(x.where(finite, 0), times.where(finite, 0))
-        return result.where(finite.view(-1, *[1] * (result.ndim - 1)), torch.nan)
+        return over_finite(whole, x, times)

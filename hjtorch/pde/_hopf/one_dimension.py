@@ -21,7 +21,7 @@ from hjtorch._inputs.functions import call, require_finite
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch.functional import max_plus
 from hjtorch.pde._hopf.derivatives import energy
-from hjtorch.pde._hopf.flow import ABSOLUTE_AIM, RELATIVE_TOLERANCE, SearchFlow
+from hjtorch.pde._hopf.flow import ABSOLUTE_AIM, RELATIVE_TOLERANCE, SearchFlow, over_finite
 from hjtorch.pde._hopf.problem import EPS, HopfProblem, Maximiser
 from hjtorch.pde._neurons import to_numpy
 
@@ -62,13 +62,13 @@ class LineFlow(SearchFlow):
         return self._winners(x.double(), times)[1]
 
     @torch.no_grad()
-    def gap(self, x: Tensor, times: Tensor) -> Tensor:
+    def bounds(self, x: Tensor, times: Tensor) -> Tensor:
         def above(x: Tensor, times: Tensor) -> Tensor:
             nodes, value, _ = self._winners(x.double(), times)
             upper = self._net(nodes._replace(theta=nodes.theta - nodes.error), x.double(), times)[0]
-            return (upper - value).clamp_min(0)
+            return torch.stack([value, (upper - value).clamp_min(0)], 1)
 
-        return self._over_finite(above, x, times)
+        return over_finite(above, x, times)
 
     def maximise(self, problem: HopfProblem, x: Tensor, times: Tensor) -> Maximiser:
         nodes, value, winner = self._winners(x, times[:1] if times.stride(0) == 0 else times)

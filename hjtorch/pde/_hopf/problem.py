@@ -7,7 +7,7 @@ gives the upper bound J(x - v) + <v, q> - t H(q), at the cost of one max-plus ev
 the duality gap.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -40,6 +40,18 @@ class Rows:
         rows = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows
         return replace(self, **{name: part.index_select(0, rows) for name, part in vars(self).items()})
 
+    def updated(self, where: Tensor, other: Self) -> Self:
+        """With the other's rows where the mask [B] is set."""
+        changed = {name: part for name, part in vars(other).items() if part is not getattr(self, name)}
+        masks = where, where[:, None]
+        return replace(
+            self, **{name: a.where(masks[a.ndim - 1], getattr(self, name)) for name, a in changed.items()}
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
     def halves(self) -> tuple[Self, Self]:
         return self[: len(self) // 2], self[len(self) // 2 :]
 
@@ -60,6 +72,10 @@ class Maximiser(Rows):
     momentum: Tensor  # [B, d]
     probes: Tensor  # [B, C, d], where the planes touch
     shares: Tensor  # [B, C], their weights
+
+    def bounds(self) -> Tensor:
+        """The value, and its gap with rounding, [B, 2]."""
+        return torch.stack([self.value, self.gap.abs() + self.noise], 1)
 
 
 def assemble(parts: list[tuple[Tensor, Maximiser]], count: int) -> Maximiser:

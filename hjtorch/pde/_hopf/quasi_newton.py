@@ -59,7 +59,7 @@ def _merge(parts: list[_Iterate]) -> _Iterate:
     width = max(part.index.shape[1] for part in parts)
     for part in parts:
         part.widen(width)
-    return _Iterate(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+    return _Iterate.joined(parts)
 
 
 def ascend(problem: HopfProblem, x: Tensor, times: Tensor, aim: Tensor) -> Iterator[tuple[Tensor, Maximiser]]:

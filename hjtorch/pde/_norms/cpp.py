@@ -1,0 +1,107 @@
+"""The CPU backend: factors the gains of a pair, lays it out for csrc/hopf, and calls that."""
+
+import ctypes
+import math
+import os
+import struct
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hjtorch._inputs.norm_forms import NormForm
+from hjtorch._inputs.points import describe
+from hjtorch._torch_private import EXTENSION_FILE
+from hjtorch.pde._norms.forms import floor, gains_of
+
+# The build in use: "best", "baseline", or None for plain torch. Tests and benchmarks set it.
+build: str | None = None
+# One call does about this many operations, so that Ctrl-C is heard within a second or so.
+_WORK = 2**31
+_ORDERS = {1: 0, 2: 1, math.inf: 2}
+# OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+_forks: list[None] = []
+
+if find_spec("hjtorch.pde._norms._cpu"):
+    from hjtorch.pde._norms import _cpu
+
+    build = "best"
+    _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(EXTENSION_FILE).torch_parallel_for, ctypes.c_void_p).value or 0
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
+
+def available() -> bool:
+    return build is not None
+
+
+def _factor(
+    gains: Tensor, round_initial: bool, round_control: bool
+) -> tuple[Tensor | None, Tensor, Tensor | None]:
+    """(left, core, right) with gains = left^T core right. A 2-norm allows a rotation on its side."""
+    if gains.ndim == 2 and round_initial and round_control:
+        left, values, right = torch.linalg.svd(gains, full_matrices=False)
+        return left.T, pad(values, (0, 1)), right
+    if gains.ndim == 2 and round_initial and len(gains) > gains.shape[1] + 1:
+        left, core = torch.linalg.qr(gains)
+        return left.T, pad(core, (0, 0, 0, 1)), None
+    if gains.ndim == 2 and round_control and gains.shape[1] > len(gains):
+        right, core = torch.linalg.qr(gains.T)
+        return None, core.T, right.T
+    return None, gains, None
+
+
+class Packed:
+    """Two written-out forms on the CPU, as the `Pair` of csrc/hopf/pair.h."""
+
+    def __init__(self, initial: NormForm, hamiltonian: NormForm) -> None:
+        gains = gains_of(initial, hamiltonian)
+        left, core, right = _factor(gains, initial.order == 2, hamiltonian.order == 2)
+        self._arrays: list[Tensor] = []
+        record = []
+        for form in initial, hamiltonian:
+            record += [_ORDERS[form.order], form.squared, *self._matrix(form.matrix)]
+        record += [*self._matrix(left), *self._matrix(core), *self._matrix(right)]
+        record += map(self._address, (initial.center, initial.lower, initial.upper, hamiltonian.slope))
+        numbers = float(floor(initial)), float(initial.radius), -float(hamiltonian.radius)
+        self._record = struct.pack(f"{len(record)}q3d", *record, *numbers)
+        work = 200 * core.numel() if core.ndim == 1 else 8 * core.numel() * (4 + min(core.shape))
+        self._most_points = 2 + _WORK // (
+            work + 8 * (initial.matrix.numel() + hamiltonian.matrix.numel()) + 4000
+        )
+
+    def _address(self, array: Tensor) -> int:
+        self._arrays.append(array.contiguous())
+        return self._arrays[-1].data_ptr()
+
+    def _matrix(self, matrix: Tensor | None) -> tuple[int, ...]:
+        return (
+            (0, 0, 0, 0)
+            if matrix is None
+            else (self._address(matrix), len(matrix), matrix.shape[-1], matrix.ndim == 1)
+        )
+
+    def solve(
+        self, x: Tensor, times: Tensor, first: int, width: int, tolerance: float | None, flat: bool
+    ) -> Tensor:
+        """Columns of the table of results, in the dtype of x if that is float32 or float64."""
+        if not x.is_cpu:
+            return self.solve(x.detach().cpu(), times.detach().cpu(), first, width, tolerance, flat).to(
+                x.device
+            )
+        points = (x if x.itemsize >= 4 else x.double()).contiguous()
+        (count, dim), size = points.shape, points.itemsize
+        results = points.new_empty(size=(count,) if flat else (count, width))
+        shared = times.shape[0] == 1
+        times = times if shared else times.double().contiguous()
+        time, threads = times.item() if shared else 0.0, 1 if _forks else torch.get_num_threads()
+        for start in range(0, count, self._most_points):
+            if _cpu.solve(
+                self._record, min(count - start, self._most_points), size, points.data_ptr() + start * dim * size,
+                0 if shared else times.data_ptr() + 8 * start, time, tolerance or 0.0,
+                results.data_ptr() + start * width * size, first, width, _PARALLEL_FOR, threads, build == "baseline",
+            ):  # fmt: skip
+                raise ArithmeticError(
+                    f"Pivoting did not close the gap of a point from {describe(x[start])} on."
+                )
+        return results
