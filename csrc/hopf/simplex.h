@@ -48,6 +48,7 @@ class Simplex {
     for (Size i = 0; i < gains_.rows; ++i) {
       reach_[i] = norm(pair.hamiltonian.order, row(gains_, i), gains_.columns);
       largest_[i] = norm<kLargest>(row(gains_, i), gains_.columns);
+      least_unit_ = greater(least_unit_, 1e-6 * largest_[i]);
     }
   }
 
@@ -93,7 +94,7 @@ class Simplex {
     Size top = 0;
     for (Size f = 1; f < faces; ++f)
       if (height(f) - radius * reach_[row_of(f)] > height(top) - radius * reach_[row_of(top)]) top = f;
-    const double top_unit = largest_[row_of(top)] > 0 ? largest_[row_of(top)] : 1e-100;
+    const double top_unit = greater(largest_[row_of(top)], least_unit_);
     zero<double>(tableau_, (rows_ + 1) * width_);
     cost_unit_ = summed_ ? 0 : top_unit;
     for (Size f = 0; f < faces; ++f) {
@@ -265,7 +266,7 @@ class Simplex {
   Buffer<> tableau_, constants_, edges_, units_, noise_, work_, reach_, largest_;
   std::vector<Variable> basic_, other_;
   std::vector<Breakpoint> breakpoints_;
-  double cost_unit_;
+  double cost_unit_, least_unit_ = 1e-100;  // A face that no control moves has no unit of its own.
   std::uint32_t random_;
 };
 

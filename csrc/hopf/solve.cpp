@@ -133,6 +133,9 @@ class Point {
     results_[0] = lower - pair_.radius - t * pair_.rate, results_[1] = std::fabs(upper - lower) + rounding;
     momentum_[dim_] = -(psi(price) + dot(pair_.drift, momentum_, dim_) + pair_.rate);
     if (std::fabs(upper - lower) <= greater(points_.tolerance, 32 * rounding)) return std::isfinite(rounding);
+    // At the minimum of J the terms are 0, but a method still rounds at the scale of the controls that it tries.
+    const double gain = norm<kLargest>(pair_.core.data, pair_.core.rows * (pair_.core.diagonal ? 1 : pair_.core.columns));
+    if (upper - lower <= phi(1e-12 * t * gain * (pair_.hamiltonian.squared ? gain : 1))) return true;
     const double size = std::fabs(dot(momentum_, foot_, dim_)) + 1e-3 * (phi(level(z_, nullptr, third_)) - lower);
     return points_.tolerance == 0 && upper - lower <= 1e-6 * size;
   }

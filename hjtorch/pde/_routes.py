@@ -8,6 +8,7 @@ The last three test the convexity of the functions whose form they do not know.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -64,9 +65,8 @@ class Route:
     def __init__(self) -> None:
         self._pair: Pair | None = None
         self._passed: dict[int, _Passed] = {}
-        self._covered: tuple[Tensor, Tensor, float] | None = (
-            None  # The centre, size and time of the last test.
-        )
+        # The centre, size and time of the last test.
+        self._covered: tuple[Tensor, Tensor, float] | None = None
 
     def evaluate(self, equation: Equation, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
         """A quantity at x [B, n] and times [B or 1, N]."""
@@ -81,13 +81,27 @@ class Route:
                 self._pair = None  # Free its memory first.
                 pair = self._pair = Pair(data, control, x.shape[1], x.device)
             if pair.solvable:
-                try:
+                with suppress(ArithmeticError):  # If rounding stops this method, a general one takes over.
                     return pair.evaluate(quantity, x, times, fields, tolerance)
-                except (
-                    ArithmeticError
-                ):  # Rounding defeated the pivots. The methods below have other weaknesses.
-                    pass
         return self._flow(equation, data, control, x, times).evaluate(quantity, x, times)
+
+    def directly(
+        self, initial: nn.Module, hamiltonian: nn.Module, quantity: Quantity, x: Tensor, t: float
+    ) -> Tensor | None:
+        """Straight from C++ at CPU points [..., n], if the last pair still holds and autograd records nothing."""
+        pair = self._pair
+        if pair is None or pair.packed is None or x.shape[-1] != pair.dim:
+            return None
+        data, control = form_of(initial, x, "initial"), form_of(hamiltonian, x, "hamiltonian")
+        if not (data and control):
+            return None
+        fields = data + control
+        if torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in (x, *fields)):
+            return None
+        if pair.matches(fields, x):
+            with suppress(ArithmeticError):
+                return pair.packed.solve(x, t, *pair.columns[quantity], None, quantity == "value")
+        return None
 
     def _flow(
         self, equation: Equation, data: NormForm | None, control: NormForm | None, x: Tensor, times: Tensor

@@ -21,6 +21,7 @@ from hjtorch._inputs.points import check_floating, check_positive, forward_point
 from hjtorch._inputs.regions import Hull
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager, readable
+from hjtorch._torch_private import forward_mode_active
 from hjtorch.functional import max_plus
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.pde._hopf.boxes import by_boxes
@@ -239,11 +240,24 @@ class Solution(HopfSolution):
 
     def _evaluate(self, quantity: Quantity, x: Tensor, t: float | Tensor, wide: bool = False) -> Tensor:
         """The quantity in the shape of the points. With `wide`, it stays in float64 if it was found in that."""
+        if not wide and self._is_simple(x, t):
+            (route,), (hamiltonian,) = self._routes, self.hamiltonians
+            if (result := route.directly(self.initial, hamiltonian, quantity, x, t)) is not None:  # type: ignore[arg-type]
+                return result
         points, times, shape = self._points(x, t)
         dtype = self._dtype(x)
         result = self._flow(quantity, in_float64(points) if wide or x.is_mps else points.to(dtype), times)
         result = result if wide else result.to(dtype).to(x.device)
         return result if len(shape) == 1 else result.reshape(shape + result.shape[1:])
+
+    def _is_simple(self, x: Tensor, t: float | Tensor) -> bool:
+        """Whether a call needs no conversion. For one point, converting would cost more than solving does."""
+        return (
+            type(t) in (float, int) and t >= 0 and type(x) is Tensor and x.is_cpu and x.ndim > 0
+            and readable(x) and not forward_mode_active()
+            and len(self._routes) == 1 and not self.times and self.tolerance is None
+            and (x.dtype is torch.float64 or x.dtype is torch.float32 is self._dtype(x))
+        )  # fmt: skip
 
     def _flow(self, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
         if self.convexities[0] == "concave" and isinstance(self.initial, MaxPlusHJ):

@@ -84,13 +84,9 @@ class BundleFlow:
                 yield from map(self._checked, refine(oracle, stalled[part], self.tolerance))
 
     def _checked(self, answer: Bounds) -> Bounds:
-        allowed = (
-            RELATIVE_TOLERANCE * answer.size()
-            if self.tolerance is None
-            else self.tolerance + 0 * answer.noise
-        )
-        allowed = torch.fmax(allowed, 32 * answer.noise).nan_to_num(0, 0)
-        if (wide := ~(answer.gap() <= allowed)).any():
+        allowed = RELATIVE_TOLERANCE * answer.size()
+        allowed = allowed if self.tolerance is None else torch.full_like(allowed, self.tolerance)
+        if (wide := ~answer.is_below(allowed, roundings=32)).any():
             worst = int(wide.nonzero()[0])
             cause = (
                 f"Above {_MOST_DIMENSIONS} dimensions, only the functions of hjtorch.convex may have a kink at the "
@@ -100,7 +96,7 @@ class BundleFlow:
             )
             raise ArithmeticError(
                 f"Hopf's formula must be solved to a gap of {allowed[worst]:.3g}, but stopped at "
-                f"{answer.gap()[worst]:.3g} for x = {describe(answer.x[worst])}, "
+                f"{(answer.gap() + answer.noise)[worst]:.3g} for x = {describe(answer.x[worst])}, "
                 f"t = {describe(answer.times[worst])}. {cause} pass a larger tolerance."
             )
         return answer

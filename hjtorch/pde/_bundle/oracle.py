@@ -95,7 +95,12 @@ class Bounds(Rows):
         return action + share_of_fall * fall
 
     def within(self, share: float, tolerance: float | None) -> Tensor:
-        """Whether the gap is within rounding, or both this share of the size and half of any tolerance."""
-        aim = share * self.size(0.1)
-        aim = aim if tolerance is None else torch.full_like(aim, tolerance / 2)
-        return self.gap() <= torch.fmax(aim, self.noise).nan_to_num(0, 0)
+        """Whether the gap is within rounding, or within half of the tolerance or else this share of the size."""
+        return self.is_below(share * self.size(0.1) if tolerance is None else tolerance / 2)
+
+    def is_below(self, allowed: Tensor | float, roundings: int = 1) -> Tensor:
+        """Whether the gap is, apart from rounding. Only that of the point's own terms is excused."""
+        terms = self.reached.abs() + self.height.abs() + self.lower.abs()
+        terms = terms + (self.momentum.abs() * (self.x.abs() + self.foot.abs())).sum(1)
+        excused = self.noise.minimum(1e3 * precision(self.x.shape[1]) * terms)
+        return (self.gap() + self.noise - excused - (roundings * excused).clamp_min(allowed)) <= 0

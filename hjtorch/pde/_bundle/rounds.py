@@ -72,7 +72,7 @@ def refine(oracle: Oracle, start: Bounds, tolerance: float | None) -> Iterator[B
         shifts += [
             a.shifts[:, :, None] + reaches * a.scatter(b) for a, b in zip((curved, flat), noise, strict=True)
         ]
-        trials = state.centre[:, :, None] + torch.cat(shifts, 2) * model.unit[:, :, None]
+        trials = state.centre[:, :, None] + _shortened(state, torch.cat(shifts, 2) * model.unit[:, :, None])
 
         weights = torch.stack([curved.weights, flat.weights], 2)
         mixed = weights @ state.slopes
@@ -93,6 +93,13 @@ def refine(oracle: Oracle, start: Bounds, tolerance: float | None) -> Iterator[B
         if done.any():
             yield state[done]
             state = state[~done]
+
+
+def _shortened(state: Bundles, shifts: Tensor) -> Tensor:
+    """The slopes of each function show how far the other's centre may have to move. Planes that touch much
+    further away are lost in their own rounding."""
+    longest = 4 * state.slopes.abs().amax((2, 3), keepdim=True).flip(1)
+    return shifts * (longest / shifts.abs().amax(3, keepdim=True)).nan_to_num(1).clamp_max(1)
 
 
 def _first_planes(oracle: Oracle, start: Bounds) -> Bundles:
@@ -132,11 +139,8 @@ def _scale(oracle: Oracle, state: Bundles, drawn: int) -> _Scaled:
 
     nearness = 1 / (1 - heights / gap).clamp_min(1)
     spread = (nearness[:, :, None] @ slopes.square())[:, :, 0] / nearness.sum(2, keepdim=True)
-    spread = (
-        (spread + gap * curvature.diagonal(0, 2, 3).abs()).sqrt()
-        + 1e-14 * state.slopes.abs().amax(2)
-        + 1e-100
-    )
+    spread = (spread + gap * curvature.diagonal(0, 2, 3).abs()).sqrt() + 1e-14 * state.slopes.abs().amax(2)
+    spread = spread.where(spread > 0, spread.mean(2, keepdim=True)) + 1e-100
     unit = (spread.flip(1) / spread).sqrt() * gap.sqrt()
     curvature = curvature * unit[..., None] * (unit / gap)[:, :, None]
     return _Scaled(heights / gap, slopes * (unit / gap)[:, :, None], curvature, unit)
@@ -155,11 +159,13 @@ def _record(state: Bundles, weights: Tensor, proofs: Tensor, values: Tensor) -> 
     # J's planes count at x, and those of t H at 0.
     reach = torch.stack([state.x, torch.zeros_like(state.x)], 1)[:, :, None] - state.points
     planes = (weights @ (state.values + (state.slopes * reach).sum(3))[..., None])[..., 0]
-    gains = (planes - values.flip(1)).nan_to_num(
-        -torch.inf, -torch.inf
-    )  # The lower bound, and minus the upper.
-    gain, pick = gains.max(2)
-    better = gain > torch.stack([state.lower, -state.upper], 1)
+    terms = state.values.abs() + (state.slopes.abs() * (reach.abs() + state.points.abs())).sum(3)
+    terms = (weights @ terms[..., None])[..., 0] + values.flip(1).abs()
+    roundings = precision(reach.shape[3]) * (terms + (weights @ state.slopes.abs()).prod(1, True).sum(3))
+    gains = planes - values.flip(1)  # The lower bound, and minus the upper.
+    proved, pick = (gains - roundings).nan_to_num(-torch.inf, -torch.inf, -torch.inf).max(2)
+    better = proved > torch.stack([state.lower, -state.upper], 1) - state.roundings
+    gain, rounding = (a.gather(2, pick[..., None])[..., 0] for a in (gains, roundings))
     weights = weights.take_along_dim(pick[..., None, None], 2)
     foot, momentum = proofs.take_along_dim(pick.flip(1)[..., None, None], 2)[:, :, 0].unbind(1)
     values = values.gather(2, pick.flip(1)[..., None])[..., 0]
@@ -173,10 +179,7 @@ def _record(state: Bundles, weights: Tensor, proofs: Tensor, values: Tensor) -> 
     )
     state.reached = values[:, 0].where(better[:, 1], state.reached)
 
-    sizes = (weights @ state.slopes.abs())[:, :, 0]
-    terms = state.values.abs() + (state.slopes.abs() * (reach.abs() + state.points.abs())).sum(3)
-    terms = (weights[:, :, 0] * terms).sum(2) + values.flip(1).abs() + sizes.prod(1).sum(1, keepdim=True)
-    state.roundings = (precision(foot.shape[1]) * terms).where(better, state.roundings)
+    state.roundings = rounding.where(better, state.roundings)
     state.noise = state.roundings.sum(1)
     count = state.values.shape[2]
     state.proof_weights[..., :count] = weights[:, :, 0].where(

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from hjtorch._inputs.norm_forms import NormForm
+from hjtorch._inputs.points import describe
+from hjtorch.pde._hopf.flow import RELATIVE_TOLERANCE
 from hjtorch.pde._hopf.problem import EPS
 from hjtorch.pde._norms.forms import DUAL_ORDER, floor, level, phi, times, transposed_times
 
@@ -15,7 +17,7 @@ from hjtorch.pde._norms.forms import DUAL_ORDER, floor, level, phi, times, trans
 Method = Callable[[NormForm, NormForm, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def table(method: Method, initial: NormForm, hamiltonian: NormForm, x: Tensor, t: Tensor) -> Tensor:
+def table(method: Method, initial: NormForm, hamiltonian: NormForm, x: Tensor, t: Tensor, tolerance: float | None) -> Tensor:
     """For x [B, n] and t [B, 1]: the value, gap, momentum, time derivative, foot, weights and control."""
     a, m, drift, sign = initial.matrix, hamiltonian.matrix, hamiltonian.slope, hamiltonian.sign
     start = x - initial.center - t * drift
@@ -65,9 +67,10 @@ def table(method: Method, initial: NormForm, hamiltonian: NormForm, x: Tensor, t
     rounding += precision * (large + initial.radius.abs() + t * hamiltonian.radius.abs())
 
     p = transposed_times(a, w)
-    value, gap = (
-        lower - initial.radius + t * hamiltonian.radius,
-        (reached + sign * cost - lower).abs() + rounding,
-    )
+    value, gap = lower - initial.radius + t * hamiltonian.radius, (reached + sign * cost - lower).abs()
+    fall = (phi(initial, level(initial, z)) - lower).abs()
+    allowed = tolerance or RELATIVE_TOLERANCE * (total(p * move).abs() + 1e-3 * fall)
+    if (wide := ~(gap <= (32 * rounding).clamp_min(allowed))).any():
+        raise ArithmeticError(f"The search did not close the gap at {describe(x[wide[:, 0]][0])}.")
     rate = hamiltonian.radius - sign * phi(hamiltonian, price) - total(drift * p)
-    return torch.cat([value, gap, p, rate, x - t * drift - move, w, u], 1)
+    return torch.cat([value, gap + rounding, p, rate, x - t * drift - move, w, u], 1)

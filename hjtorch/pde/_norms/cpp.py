@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hjtorch._inputs.norm_forms import NormForm
-from hjtorch._inputs.points import describe
 from hjtorch._torch_private import EXTENSION_FILE
 from hjtorch.pde._norms.forms import floor, gains_of
 
@@ -82,26 +81,22 @@ class Packed:
         )
 
     def solve(
-        self, x: Tensor, times: Tensor, first: int, width: int, tolerance: float | None, flat: bool
+        self, x: Tensor, t: Tensor | float, first: int, width: int, tolerance: float | None, flat: bool
     ) -> Tensor:
-        """Columns of the table of results, in the dtype of x if that is float32 or float64."""
-        if not x.is_cpu:
-            return self.solve(x.detach().cpu(), times.detach().cpu(), first, width, tolerance, flat).to(
-                x.device
-            )
-        points = (x if x.itemsize >= 4 else x.double()).contiguous()
-        (count, dim), size = points.shape, points.itemsize
-        results = points.new_empty(size=(count,) if flat else (count, width))
-        shared = times.shape[0] == 1
-        times = times if shared else times.double().contiguous()
-        time, threads = times.item() if shared else 0.0, 1 if _forks else torch.get_num_threads()
+        """Columns of the table of results, for CPU points [..., n] in float32 or float64.
+
+        t is a number, or contiguous in float64 with one time for each point.
+        """
+        points, shape, size = x.contiguous(), x.shape, x.itemsize
+        dim, count = shape[-1], x.numel() // shape[-1]
+        results = points.new_empty(size=shape[:-1] if flat else (*shape[:-1], width))
+        times, time = (t.data_ptr(), 0.0) if isinstance(t, Tensor) else (0, t)
+        threads = 1 if _forks else torch.get_num_threads()
         for start in range(0, count, self._most_points):
             if _cpu.solve(
                 self._record, min(count - start, self._most_points), size, points.data_ptr() + start * dim * size,
-                0 if shared else times.data_ptr() + 8 * start, time, tolerance or 0.0,
+                times and times + 8 * start, time, tolerance or 0.0,
                 results.data_ptr() + start * width * size, first, width, _PARALLEL_FOR, threads, build == "baseline",
             ):  # fmt: skip
-                raise ArithmeticError(
-                    f"Pivoting did not close the gap of a point from {describe(x[start])} on."
-                )
+                raise ArithmeticError("Pivoting did not close the gap of every point.")
         return results

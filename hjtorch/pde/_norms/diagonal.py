@@ -44,9 +44,10 @@ def solve(initial: NormForm, hamiltonian: NormForm, z: Tensor, t: Tensor) -> tup
     path = _Path(initial, hamiltonian, gains.abs(), torch.maximum(above, below).clamp_min(-1e200), t)
     early, late = bisect(lambda position: path.at(position)[2] >= 0, path.first, path.last)
     # If the control is still too small where it comes to rest, only the weights are left to change.
-    rests = path.at(late)[2] < 0
+    never_moves = path.first == path.last
+    rests = (path.at(late)[2] < 0) | never_moves
     (w, u, short), (w_late, u_late, long) = (
-        path.at(late.where(rests, early)),
+        path.at(late.where(rests, early), never_moves),
         path.at(path.end.where(rests, late), rests),
     )
     share = (short / (short - long)).nan_to_num(0).clamp(0, 1).where(long > 0, 1).where(short < 0, 0)

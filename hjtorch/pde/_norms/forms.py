@@ -35,7 +35,7 @@ _READERS: dict[Callable, Callable[[Any], NormForm]] = {
 def form_of(
     function: Any, x: Tensor, name: str, stand_ins: Mapping[int, Tensor] | None = None
 ) -> NormForm | None:
-    """The form of a function of points like x [B, n], if it has one.
+    """The form of a function of points like x [..., n], if it has one.
 
     It holds the function's own tensors, or those that `stand_ins` gives for their ids.
     """
@@ -44,7 +44,7 @@ def form_of(
         return NormForm(*[stand_ins.get(id(a), a) for a in form]) if stand_ins else form
     if isinstance(function, MaxPlusHJ) and name == "initial":
         return NormForm(math.inf, matrix=function.p, lower=_NO_BOUND, upper=function.gamma)
-    return recognise(function, x.shape[1], x.device, name, stand_ins)
+    return recognise(function, x.shape[-1], x.device, name, stand_ins)
 
 
 def is_gauge(form: NormForm) -> bool:

@@ -51,8 +51,8 @@ class Pair:
         }
 
     def matches(self, fields: tuple, x: Tensor) -> bool:
-        """Whether it was made from two forms with these fields, for points like x [B, n]."""
-        if x.shape[1] != self.dim or x.device != self.device:
+        """Whether it was made from two forms with these fields, for points like x [..., n]."""
+        if x.shape[-1] != self.dim or x.device != self.device:
             return False
         for own, other in zip(self.copies, fields, strict=True):
             if own is not other:
@@ -81,11 +81,13 @@ class Pair:
     def _table(self, quantity: str, x: Tensor, times: Tensor, tolerance: float | None) -> Tensor:
         first, width = self.columns[quantity]
         if self.packed is not None:
-            return self.packed.solve(x, times, first, width, tolerance, flat=quantity == "value")
+            points = (x if x.itemsize >= 4 else x.double()).detach().cpu()
+            t = times.item() if len(times) == 1 else times.detach().cpu().double().contiguous()
+            return self.packed.solve(points, t, first, width, tolerance, quantity == "value").to(x.device)
         method = partial(bounds.table, diagonal.solve if self.convex else farthest.solve, *self.forms)
 
         def columns(x: Tensor, times: Tensor) -> Tensor:
-            return method(x.double(), times.expand(len(x), 1))[:, first : first + width]
+            return method(x.double(), times.expand(len(x), 1), tolerance)[:, first : first + width]
 
         with torch.no_grad():
             table = over_finite(partial(map_chunks, columns, width=self.dim, iterative=True), x, times)
