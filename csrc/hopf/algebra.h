@@ -63,7 +63,9 @@ double norm(const double* a, Size count) {
 }
 
 inline double norm(Order order, const double* a, Size count) {
-  return order == kOne ? norm<kOne>(a, count) : order == kTwo ? norm<kTwo>(a, count) : norm<kLargest>(a, count);
+  return order == kOne   ? norm<kOne>(a, count)
+         : order == kTwo ? norm<kTwo>(a, count)
+                         : norm<kLargest>(a, count);
 }
 
 HJ_INLINE const double* row(const Matrix& a, Size i) { return a.data + i * a.columns; }
@@ -81,8 +83,8 @@ void multiply(const Matrix& a, const double* v, double* out) {
     HJ_UNROLL for (int l = 0; l < kLanes; ++l) rows[l] = row(a, least(i + l, a.rows - 1));
     for_vectors(a.columns, [&](auto read) {
       const Vec factors = read(v);
-      HJ_UNROLL for (int l = 0; l < kLanes; ++l)
-        sums[l] = mul_add(Sizes ? abs(read(rows[l])) : read(rows[l]), factors, sums[l]);
+      HJ_UNROLL for (int l = 0; l < kLanes; ++l) sums[l] =
+          mul_add(Sizes ? abs(read(rows[l])) : read(rows[l]), factors, sums[l]);
     });
     store(out + i, fold_all<kLanes>(sums));  // A buffer has room for this.
   }
@@ -106,7 +108,8 @@ inline void project_out(const Matrix& basis, double* v, double* along, double* s
   zero(along, basis.rows);
   for (int pass = 0; pass < 2; ++pass) {
     multiply(basis, v, spare);
-    for (Size i = 0; i < basis.rows; ++i) add(v, -spare[i], row(basis, i), basis.columns), along[i] += spare[i];
+    for (Size i = 0; i < basis.rows; ++i)
+      add(v, -spare[i], row(basis, i), basis.columns), along[i] += spare[i];
   }
 }
 

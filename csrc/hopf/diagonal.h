@@ -65,7 +65,8 @@ class Diagonal {
       const double e = excess_[i] = greater(greater(point.above[i], point.below[i]), -1e200);
       stuck_[i] = gain_[i] > 0 || kByLevel ? 0 : kInitial == kTwo ? e : e > 0;
       if (gain_[i] == 0 && e > floor) floor = e, highest_stuck = i;
-      top = greater(top, e), longest = greater(longest, e * inverse_[i]), strongest = greater(strongest, e * gain_[i]);
+      top = greater(top, e), longest = greater(longest, e * inverse_[i]),
+      strongest = greater(strongest, e * gain_[i]);
     }
     if constexpr (kByLevel) {
       if (highest_stuck >= 0) stuck_[highest_stuck] = 1;
@@ -75,19 +76,22 @@ class Diagonal {
     } else if constexpr (kByRadius) {
       first = 0, last = longest * (1 - kEps), end = longest;
     } else {
-      first = kHamiltonian == kLargest ? (kInitial == kTwo ? strongest : most_gain_)
-                                       : 1e40 * most_gain_ * most_gain_ / (kInitial == kTwo || top == 0 ? 1 : top);
+      first = kHamiltonian == kLargest
+                  ? (kInitial == kTwo ? strongest : most_gain_)
+                  : 1e40 * most_gain_ * most_gain_ / (kInitial == kTwo || top == 0 ? 1 : top);
       last = first * (kHamiltonian == kLargest ? 1e-40 : 1e-80), end = 0;
     }
     resolution_ = kGeometric ? 0 : kEps * greater(std::fabs(first), std::fabs(last));
   }
 
   HJ_INLINE Entry entry(Size i, const State& state) const {
-    const Vec e = load(excess_ + i), g = load(gain_ + i), inverse = load(inverse_ + i), at = splat(state.position);
+    const Vec e = load(excess_ + i), g = load(gain_ + i), inverse = load(inverse_ + i),
+              at = splat(state.position);
     const Vec none{}, one = splat(1), stuck = load(stuck_ + i);
     if constexpr (kByLevel) {
       const Vec control = max(e - at, none) * inverse, started = e >= at ? inverse : none;
-      const Vec pull = control + started * (resolution_ * 1e-15);  // Its direction is defined at the start too.
+      const Vec pull =
+          control + started * (resolution_ * 1e-15);  // Its direction is defined at the start too.
       if (state.resting) return {control, stuck};
       if (kHamiltonian == kOne) return {control, pull >= peak_ ? pull : none};
       return {control, kHamiltonian == kTwo ? pull * inverse : started};
@@ -174,8 +178,10 @@ class Diagonal {
     const double weight_share = share / total_weight(state);
     for (Size i = 0; i < count_; i += kLanes) {
       const Entry both = entry(i, state);
-      store(point.weights + i, load_first(point.weights + i, least(kLanes, count_ - i)) + weight_share * both.weight);
-      store(point.control + i, load_first(point.control + i, least(kLanes, count_ - i)) + share * factor * both.control);
+      store(point.weights + i,
+            load_first(point.weights + i, least(kLanes, count_ - i)) + weight_share * both.weight);
+      store(point.control + i,
+            load_first(point.control + i, least(kLanes, count_ - i)) + share * factor * both.control);
     }
   }
 

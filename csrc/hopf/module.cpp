@@ -1,4 +1,5 @@
-// The extension hjtorch.pde._norms._cpu. It takes addresses and sizes on trust from hjtorch/pde/_norms/cpp.py.
+// The extension hjtorch.pde._norms._cpu. It takes addresses and sizes on trust from
+// hjtorch/pde/_norms/cpp.py.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -28,8 +29,9 @@ PyObject* solve(PyObject*, PyObject* arguments) {
   Points points{};
   long long x, times, results, loop, count, item_size, first, width;
   int plainest;
-  if (!PyArg_ParseTuple(arguments, "y#LLLLddLLLLip", &record, &length, &count, &item_size, &x, &times, &points.time,
-                        &points.tolerance, &results, &first, &width, &loop, &points.threads.threads, &plainest))
+  if (!PyArg_ParseTuple(arguments, "y#LLLLddLLLLip", &record, &length, &count, &item_size, &x, &times,
+                        &points.time, &points.tolerance, &results, &first, &width, &loop,
+                        &points.threads.threads, &plainest))
     return nullptr;
   if (length != sizeof pair) return PyErr_Format(PyExc_ValueError, "pair must have %zu bytes", sizeof pair);
   std::memcpy(&pair, record, sizeof pair);

@@ -14,7 +14,8 @@ inline double level(const Pair& pair, const Reduced& point, double* products) {
   multiply(pair.core, point.control, products);
   double largest = -kInfinity;
   for (Size i = 0; i < rows; ++i)
-    largest = greater(largest, products[i] = greater(point.above[i] - products[i], point.below[i] + products[i]));
+    largest =
+        greater(largest, products[i] = greater(point.above[i] - products[i], point.below[i] + products[i]));
   return pair.initial.order == kLargest ? largest : norm(pair.initial.order, products, rows);
 }
 
@@ -29,13 +30,18 @@ class OverRadii {
 
  public:
   explicit OverRadii(const Pair& pair)
-      : pair_(pair), rows_(pair.core.rows), method_(pair), memory_(2 * rows_), work_(most(rows_, pair.core.columns)) {}
+      : pair_(pair),
+        rows_(pair.core.rows),
+        method_(pair),
+        memory_(2 * rows_),
+        work_(most(rows_, pair.core.columns)) {}
 
   void solve(const Reduced& point) {
     const double t = point.time;
     // The radius at which a tangent alone has its minimum.
     const auto best = [&](const Tangent& a) {
-      return pair_.initial.squared ? t * a.price * greater(a.height, 0) / (1 + t * a.price * a.price) : t * a.price;
+      return pair_.initial.squared ? t * a.price * greater(a.height, 0) / (1 + t * a.price * a.price)
+                                   : t * a.price;
     };
     Tangent inner{0, 0, memory_}, outer{-kInfinity, 0, memory_ + rows_};
     double radius = 0, model = -kInfinity;
@@ -47,7 +53,8 @@ class OverRadii {
       const bool exact = found.height - found.price * radius <= model + noise;
       if (exact && pair_.initial.order != kTwo) break;
       Tangent& replaced = best(found) >= radius ? inner : outer;
-      copy(point.weights, replaced.weights, rows_), replaced.height = found.height, replaced.price = found.price;
+      copy(point.weights, replaced.weights, rows_), replaced.height = found.height,
+                                                    replaced.price = found.price;
       if (exact) break;
       const double crossing = (inner.height - outer.height) / (inner.price - outer.price);
       radius = lesser(greater(crossing, best(outer)), best(inner));

@@ -9,9 +9,9 @@
 namespace hj {
 namespace {
 
-// Each row of the tableau gives a basic variable as an affine function of the others. A variable is a control,
-// the slack of a face, or a residual in a 1-norm. Its cost is `price` times its distance from [low, high], and
-// its multiplier is a subgradient of that cost. The time is the radius of the controls.
+// Each row of the tableau gives a basic variable as an affine function of the others. A variable is a
+// control, the slack of a face, or a residual in a 1-norm. Its cost is `price` times its distance from [low,
+// high], and its multiplier is a subgradient of that cost. The time is the radius of the controls.
 class Simplex {
   struct Variable {
     Size name;  // A control's column, or `controls_` + a row.
@@ -58,7 +58,8 @@ class Simplex {
     for (int refresh = 0; refresh < 8; ++refresh) {
       evaluate();
       const Size before = pivots;
-      for (Size i; pivots < 100 + 30 * (rows_ + least(columns_, rows_)) && (i = leaving()) >= 0; ++pivots) step(i);
+      for (Size i; pivots < 100 + 30 * (rows_ + least(columns_, rows_)) && (i = leaving()) >= 0; ++pivots)
+        step(i);
       if (pivots == before) break;
     }
     read(point);
@@ -156,7 +157,8 @@ class Simplex {
     Size best = -1;
     double most = 0;
     for (Size i = 0; i < rows_; ++i)
-      if (const double wrong = violation(basic_[i]); std::fabs(wrong) > noise_[i] && wrong * wrong > most * edges_[i])
+      if (const double wrong = violation(basic_[i]);
+          std::fabs(wrong) > noise_[i] && wrong * wrong > most * edges_[i])
         most = wrong * wrong / edges_[i], best = i;
     return best;
   }
@@ -187,7 +189,8 @@ class Simplex {
     for (Size i = 0; i < rows_; ++i) basic_[i].value += change * line(i)[j];
   }
 
-  // Brings the basic variable of row i to its bound. Columns that can cross to their other bound do so on the way.
+  // Brings the basic variable of row i to its bound. Columns that can cross to their other bound do so on the
+  // way.
   void step(Size i) {
     Variable& leaves = basic_[i];
     const double direction = sign(violation(leaves)), bound = direction > 0 ? leaves.high : leaves.low;
@@ -240,7 +243,8 @@ class Simplex {
       Size at = 0;
       for (; at + kLanes < width_; at += 2 * kLanes) update(at, squares[0]), update(at + kLanes, squares[1]);
       if (at < width_) update(at, squares[0]);
-      if (k < rows_) edges_[k] = 1 + sum_of(squares[0] + squares[1]), constants_[k] += factor[0] * constants_[i];
+      if (k < rows_)
+        edges_[k] = 1 + sum_of(squares[0] + squares[1]), constants_[k] += factor[0] * constants_[i];
     }
   }
 
@@ -254,7 +258,8 @@ class Simplex {
           point.control[v.name % gains_.columns] += v.name < gains_.columns ? value : -value;
         } else if (f < Size(faces_.size())) {
           const double weight = v.multiplier / units_[f];
-          point.weights[row_of(f)] += summed_ ? lesser(greater(weight, -1), 1) : side_of(f) * greater(-weight, 0);
+          point.weights[row_of(f)] +=
+              summed_ ? lesser(greater(weight, -1), 1) : side_of(f) * greater(-weight, 0);
         }
       }
   }

@@ -39,7 +39,8 @@ class Point {
     Item* out = static_cast<Item*>(points_.results) + index * points_.width;
     const double t = time_ = points_.times ? points_.times[index] : points_.time;
     double nothing = 0 * t;
-    for (Size i = 0; i < dim_; ++i) start_[i] = (x[i] - pair_.center[i]) - t * pair_.drift[i], nothing += 0 * x[i];
+    for (Size i = 0; i < dim_; ++i)
+      start_[i] = (x[i] - pair_.center[i]) - t * pair_.drift[i], nothing += 0 * x[i];
     if (nothing != 0 || t < 0) {
       for (Size i = 0; i < points_.width; ++i) out[i] = Limits::quiet_NaN();
       return !(t < 0);
@@ -81,7 +82,9 @@ class Point {
     if (!pair_.hamiltonian.squared && size_ > time_) scale(u_, time_ / size_, m_.rows);
   }
 
-  double phi(double level) const { return !pair_.initial.squared ? level : level > 0 ? level * level / 2 : 0; }
+  double phi(double level) const {
+    return !pair_.initial.squared ? level : level > 0 ? level * level / 2 : 0;
+  }
   double psi(double price) const { return pair_.hamiltonian.squared ? price * price / 2 : price; }
 
   // The norm in J of y + slack, with `slack` an allowance for each row's rounding or null.
@@ -96,7 +99,8 @@ class Point {
 
   bool prove() {
     const Order order = pair_.initial.order;
-    const double t = time_, precision = kEps * (8 + (dim_ + m_.rows + (order == kLargest ? 0 : a_.rows)) / 8.0);
+    const double t = time_,
+                 precision = kEps * (8 + (dim_ + m_.rows + (order == kLargest ? 0 : a_.rows)) / 8.0);
 
     // The lower bound, from the weights or, if they do no better, from none.
     double height = 0, unused = 1, terms = 0;
@@ -115,7 +119,8 @@ class Point {
     if (!(lower > pair_.floor)) factor = 0, lower = pair_.floor;
     if (factor != 1) scale(w_, factor, a_.rows), scale(momentum_, factor, dim_), price *= factor;
     combine<true>(a_, w_, second_), multiply<true>(m_, second_, first_);
-    double rounding = t * (psi(price + precision * norm(pair_.hamiltonian.order, first_, m_.rows)) - psi(price));
+    double rounding =
+        t * (psi(price + precision * norm(pair_.hamiltonian.order, first_, m_.rows)) - psi(price));
     for (Size i = 0; i < dim_; ++i) third_[i] = std::fabs(start_[i]) + 2 * t * std::fabs(pair_.drift[i]);
     rounding += precision * (factor * terms + dot(second_, third_, dim_) + t * psi(price));
 
@@ -133,10 +138,13 @@ class Point {
     results_[0] = lower - pair_.radius - t * pair_.rate, results_[1] = std::fabs(upper - lower) + rounding;
     momentum_[dim_] = -(psi(price) + dot(pair_.drift, momentum_, dim_) + pair_.rate);
     if (std::fabs(upper - lower) <= greater(points_.tolerance, 32 * rounding)) return std::isfinite(rounding);
-    // At the minimum of J the terms are 0, but a method still rounds at the scale of the controls that it tries.
-    const double gain = norm<kLargest>(pair_.core.data, pair_.core.rows * (pair_.core.diagonal ? 1 : pair_.core.columns));
+    // At the minimum of J the terms are 0, but a method still rounds at the scale of the controls that it
+    // tries.
+    const double gain =
+        norm<kLargest>(pair_.core.data, pair_.core.rows * (pair_.core.diagonal ? 1 : pair_.core.columns));
     if (upper - lower <= phi(1e-12 * t * gain * (pair_.hamiltonian.squared ? gain : 1))) return true;
-    const double size = std::fabs(dot(momentum_, foot_, dim_)) + 1e-3 * (phi(level(z_, nullptr, third_)) - lower);
+    const double size =
+        std::fabs(dot(momentum_, foot_, dim_)) + 1e-3 * (phi(level(z_, nullptr, third_)) - lower);
     return points_.tolerance == 0 && upper - lower <= 1e-6 * size;
   }
 
@@ -154,12 +162,14 @@ Size run(const Pair& pair, const Points& points) {
   const Matrix &a = pair.initial.matrix, &core = pair.core;
   const double cycles = 1000 + 50.0 * a.columns + (core.diagonal ? 0 : 20.0 * core.rows * core.columns);
   std::atomic<Size> failed{0};
-  Team{&points.threads, points.threads.threads}.sized_for(cycles * points.count).split(points.count, 1, [&](Range part) {
-    Point point(pair, points);
-    Method method(pair);
-    for (Size i = part.first; i < part.first + part.count; ++i)
-      if (!(points.item_size == 4 ? point.run<float>(i, method) : point.run<double>(i, method))) ++failed;
-  });
+  Team{&points.threads, points.threads.threads}
+      .sized_for(cycles * points.count)
+      .split(points.count, 1, [&](Range part) {
+        Point point(pair, points);
+        Method method(pair);
+        for (Size i = part.first; i < part.first + part.count; ++i)
+          if (!(points.item_size == 4 ? point.run<float>(i, method) : point.run<double>(i, method))) ++failed;
+      });
   return failed;
 }
 
@@ -180,7 +190,9 @@ Size run_at_radii(const Pair& pair, const Points& points) {
 Size HJ_ENTRY(const Pair& pair, const Points& points) {
   const Order order = pair.initial.order;
   if (pair.core.diagonal)
-    return (order == kOne ? run_diagonal<kOne> : order == kTwo ? run_diagonal<kTwo> : run_diagonal<kLargest>)(pair, points);
+    return (order == kOne   ? run_diagonal<kOne>
+            : order == kTwo ? run_diagonal<kTwo>
+                            : run_diagonal<kLargest>)(pair, points);
   if (pair.hamiltonian.order == kTwo) return run<RoundControl>(pair, points);
   return order == kTwo ? run_at_radii<RoundInitial>(pair, points) : run_at_radii<Simplex>(pair, points);
 }

@@ -1,4 +1,5 @@
-// Full gains with one 2-norm: Wolfe's active-set method for the nearest point of a polytope, with a linear term.
+// Full gains with one 2-norm: Wolfe's active-set method for the nearest point of a polytope, with a linear
+// term.
 #pragma once
 
 #include <vector>
@@ -8,11 +9,11 @@
 namespace hj {
 namespace {
 
-// Maximises gain(w) - penalty(|atoms^T w - target|), over weights in the cube or on the faces of a norm kLargest.
-// Face i < m has the weight +1 on row i and gains above[i]. Face m + i has -1 and gains below[i].
+// Maximises gain(w) - penalty(|atoms^T w - target|), over weights in the cube or on the faces of a norm
+// kLargest. Face i < m has the weight +1 on row i and gains above[i]. Face m + i has -1 and gains below[i].
 //
-// The weights that are free span an affine set, whose directions are kept as R^T Q with orthonormal rows in Q.
-// On it the residual is nearest + tilt / tau, where tau is the penalty's slope over the residual's length.
+// The weights that are free span an affine set, whose directions are kept as R^T Q with orthonormal rows in
+// Q. On it the residual is nearest + tilt / tau, where tau is the penalty's slope over the residual's length.
 class Wolfe {
  public:
   Wolfe(const Matrix& atoms, bool cube)
@@ -46,8 +47,8 @@ class Wolfe {
     }
   }
 
-  // Goes on from the present weights. tau(|nearest|, |tilt|, gain at the nearest point) defines the penalty. It
-  // is 0 where the gain has no bound on the affine set, and infinite where the residual should vanish.
+  // Goes on from the present weights. tau(|nearest|, |tilt|, gain at the nearest point) defines the penalty.
+  // It is 0 where the gain has no bound on the affine set, and infinite where the residual should vanish.
   template <class Tau>
   void solve(const double* above, const double* below, const double* target, const Tau& tau) {
     above_ = above, below_ = below, target_ = target;
@@ -82,7 +83,9 @@ class Wolfe {
     return face < rows_ ? above[face] : below[face - rows_];
   }
   double gain(Size face) const { return entry(above_, below_, face); }
-  bool dependent() { return count() && std::fabs(r(count() - 1, count() - 1)) <= 1e-12 * free_.back().length; }
+  bool dependent() {
+    return count() && std::fabs(r(count() - 1, count() - 1)) <= 1e-12 * free_.back().length;
+  }
 
   // Writes the net weight of each row.
   void spread() {
@@ -95,7 +98,8 @@ class Wolfe {
     for (const Free& f : free_) weights[row_of(f.face)] += side_of(f.face) * f.weight;
   }
 
-  // Splits the residual into `along_` the affine set and `nearest_` to the target. Sets the sizes of its terms.
+  // Splits the residual into `along_` the affine set and `nearest_` to the target. Sets the sizes of its
+  // terms.
   void measure() {
     for (Size i = 0; i < dim_; ++i) nearest_[i] = target_ ? -target_[i] : 0;
     terms_ = norm<kTwo>(nearest_, dim_), gain_ = 0;
@@ -200,7 +204,9 @@ class Wolfe {
   bool admit() {
     multiply(atoms_, multiplier, products_);
     const double pull = norm<kTwo>(multiplier, dim_);
-    const auto noise = [&](Size face) { return 4 * kEps * (std::fabs(gain(face)) + pull * lengths_[row_of(face)]); };
+    const auto noise = [&](Size face) {
+      return 4 * kEps * (std::fabs(gain(face)) + pull * lengths_[row_of(face)]);
+    };
     const auto score = [&](Size face) { return gain(face) - side_of(face) * products_[row_of(face)]; };
     Size best = -1;
     if (cube_) {

@@ -8,6 +8,7 @@ convexity    testing that it is convex or concave, with the next three
 composition  proving that from the operations that it is made of
 curvature    searching for the lowest curvature
 regions      the sets in which that search looks
+norm_forms   reading a norm out of the operations of a function
 settings     keeping a module's step, eps or horizon in its state dict
 tracing      behaviour under torch.compile, torch.export and torch.func
 """

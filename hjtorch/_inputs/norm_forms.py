@@ -23,9 +23,9 @@ _MOST_ENTRIES = 2**22
 class NormForm(NamedTuple):
     """f(x) = sign phi(level) - radius + <slope, x>, where phi is the identity, or half the square.
 
-    With y = matrix (x - center), the level is the 1- or 2-norm of y - upper, and lower equals upper. For order
-    infinity it is the largest of y - upper and lower - y, and so may be a box or a polytope. The matrix is
-    [m, n], or a diagonal as [n] or a number. None is the identity there, and 0 elsewhere.
+    With y = matrix (x - center), the level is the 1- or 2-norm of y - upper, and lower equals upper. For
+    order infinity it is the largest of y - upper and lower - y, and so may be a box or a polytope. The matrix
+    is [m, n], or a diagonal as [n] or a number. None is the identity there, and 0 elsewhere.
     """
 
     order: float
@@ -105,7 +105,7 @@ def _mapped(a: _Affine, matrix: Tensor) -> _Affine:
 
 
 def _sign(factor: Tensor) -> int:
-    """1 or -1, if all the entries have that sign. A trained entry must not be 0, where it has no derivative."""
+    """The sign of all the entries. A trained entry must not be 0, where it has no derivative."""
     least, most = (factor.item(),) * 2 if factor.ndim == 0 else map(float, factor.detach().aminmax())
     if least > 0 or (least == 0 < most and not factor.requires_grad):
         return 1

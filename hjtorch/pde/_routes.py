@@ -10,19 +10,20 @@ The last three test the convexity of the functions whose form they do not know.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hjtorch._inputs.convexity import require_convexity
-from hjtorch._inputs.functions import Function, call, require_autograd, require_finite
+from hjtorch._inputs.functions import Function, call, require_autograd, require_finite, trainable_tensors
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.norm_forms import NormForm
 from hjtorch._inputs.regions import Hull, Region, Space
 from hjtorch.functional import log_sum_exp
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.pde._bundle.flow import BundleFlow
+from hjtorch.pde._hopf.boxes import by_boxes
 from hjtorch.pde._hopf.convex import ConvexFlow
 from hjtorch.pde._hopf.derivatives import energy
 from hjtorch.pde._hopf.flow import ConcaveFlow, Flow, Quantity
@@ -35,8 +36,8 @@ from hjtorch.pde._vertices import VertexFlow
 FLOWS: dict[str, Callable[..., Flow]] = {"convex": ConvexFlow, "concave": ConcaveFlow, "neither": LineFlow}
 DECLARE = 'Declare the convexity that it has; in one dimension, "neither" takes any.'
 NEEDS_A_LINE = (
-    'convexity="neither" needs one dimension, but initial has {}: there Hopf\'s formula is a non-convex problem, '
-    "whose answer cannot be certified. Use a grid solver."
+    'convexity="neither" needs one dimension, but initial has {}: there Hopf\'s formula is a non-convex '
+    "problem, whose answer cannot be certified. Use a grid solver."
 )
 _SIGNS = {"convex": 1, "concave": -1}
 
@@ -59,8 +60,8 @@ class _Passed(NamedTuple):
 
 
 class Route:
-    """Evaluates one equation. It keeps the factors of its matrices and the tests that its functions passed, and
-    compares each with the present values before it is used again."""
+    """Evaluates one equation. It keeps the factors of its matrices and the tests that its functions passed,
+    and compares each with the present values before it is used again."""
 
     def __init__(self) -> None:
         self._pair: Pair | None = None
@@ -88,7 +89,7 @@ class Route:
     def directly(
         self, initial: nn.Module, hamiltonian: nn.Module, quantity: Quantity, x: Tensor, t: float
     ) -> Tensor | None:
-        """Straight from C++ at CPU points [..., n], if the last pair still holds and autograd records nothing."""
+        """Straight from C++ at CPU points [..., n], if the last pair holds and autograd records nothing."""
         pair = self._pair
         if pair is None or pair.packed is None or x.shape[-1] != pair.dim:
             return None
@@ -112,8 +113,8 @@ class Route:
             raise ValueError(NEEDS_A_LINE.format(dim))
         if (neurons := _neurons(initial, data, x)) is not None:
             p = neurons[0].detach()
-            for k, function in enumerate(hamiltonians if control is None else ()):
-                self._test(k, function, convexity, lambda: Hull(p), p)
+            for k, hamiltonian in enumerate(hamiltonians if control is None else ()):
+                self._test(k, hamiltonian, convexity, lambda: Hull(p), p)
             return FLOWS[convexity](*neurons, hamiltonians, tolerance)
 
         function: Function = initial
@@ -133,11 +134,12 @@ class Route:
             self._test_near(function, known, hamiltonians, True, x, times)
             return VertexFlow(function, form.slope - pieces[0], pieces[1] - form.radius)
         raise ValueError(
-            f'With convexity="{convexity}", Hopf\'s formula is a non-convex problem, and for this initial and '
-            "hamiltonian it has no closed form. It has one for polyhedral data (a MaxPlusHJ, Polytope, Box or "
-            "infinity-norm) with any concave H; for any convex data with H = -|M p| in the infinity-norm, or in the "
-            "1-norm with up to 12 rows; and for balls, ellipsoids and norms with H = -|M p| if both are 2-norms, or "
-            "if both matrices are diagonal. In few dimensions, pde.tangent_planes makes polyhedral data."
+            f'With convexity="{convexity}", Hopf\'s formula is a non-convex problem, and for this initial '
+            "and hamiltonian it has no closed form. It has one for polyhedral data (a MaxPlusHJ, Polytope, "
+            "Box or infinity-norm) with any concave H; for any convex data with H = -|M p| in the "
+            "infinity-norm, or in the 1-norm with up to 12 rows; and for balls, ellipsoids and norms with "
+            "H = -|M p| if both are 2-norms, or if both matrices are diagonal. In few dimensions, "
+            "pde.tangent_planes makes polyhedral data."
         )
 
     @torch.no_grad()
@@ -150,7 +152,7 @@ class Route:
         x: Tensor,
         times: Tensor,
     ) -> None:
-        """Test J about the points and the feet that they may have, and each H at the scale of J's gradients."""
+        """Test J about the points and their likely feet, and each H at the scale of J's gradients."""
         if known and all_known:
             return
         x, times = (a[a.isfinite().all(1)].double() for a in (x, times))
@@ -186,7 +188,7 @@ class Route:
         region: Callable[[], Region],
         points: Tensor | None = None,
     ) -> None:
-        """Test the convexity of Hamiltonian `key`, or for -1 of the initial data, unless its values are as before."""
+        """Test Hamiltonian `key`, or for -1 the initial data, unless its values are as before."""
         name, before = "initial" if key < 0 else "hamiltonian", self._passed.get(key)
         if before is not None:
             at = before.points if points is None else points
@@ -234,7 +236,7 @@ def _positive(sizes: Tensor) -> Tensor:
 def least(
     routes: Sequence[Route], parts: Sequence[Equation], quantity: Quantity, x: Tensor, times: Tensor
 ) -> Tensor:
-    """A quantity for a union. With convex H, the solution from the least of some data is the least of theirs."""
+    """A quantity for a union. With convex H, its solution is the least of its parts' solutions."""
     pairs = list(zip(routes, parts, strict=True))
     if quantity == "bounds":
         each = torch.stack([route.evaluate(part, quantity, x, times) for route, part in pairs])
@@ -251,3 +253,30 @@ def least(
         if len(at) or len(x) == 0
     ]
     return torch.cat(results)[torch.cat(rows).argsort()]
+
+
+def sharing_solves(route: Route, equation: Equation, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
+    """Values for a layer's many points at one time, where neighbours may share a solve, or their gaps."""
+    layer: Any = equation.initial
+    tolerance = equation.tolerance
+    assert tolerance is not None
+
+    def is_recorded() -> bool:
+        own = any(a.requires_grad for a in (x, times, layer.p, layer.gamma))
+        return own or bool(trainable_tensors(equation.hamiltonians, layer.p[:2], "hamiltonian"))
+
+    def solve(points: Tensor, gap: float) -> Tensor:
+        return route.evaluate(equation._replace(tolerance=gap), "neuron", points, times)
+
+    shared = None
+    if isinstance(layer, MaxPlusHJ) and not (
+        quantity == "value" and torch.is_grad_enabled() and is_recorded()
+    ):
+        with torch.no_grad():
+            shared = by_boxes(solve, x, layer, tolerance, gap=quantity == "bounds")
+    if shared is None or quantity == "bounds":
+        own = route.evaluate(equation, quantity, x, times)
+        return own if shared is None else torch.stack([own[:, 0], torch.fmax(own[:, 1], shared)], 1)
+    if len(rest := shared.isnan().nonzero()[:, 0]):
+        shared[rest] = route.evaluate(equation, quantity, x[rest], times).double()
+    return shared

@@ -15,7 +15,6 @@ from hjtorch._inputs.functions import (
     identify,
     require_autograd,
     require_finite,
-    trainable_tensors,
 )
 from hjtorch._inputs.points import check_floating, check_positive, forward_points, in_float64
 from hjtorch._inputs.regions import Hull
@@ -24,10 +23,9 @@ from hjtorch._inputs.tracing import eager, readable
 from hjtorch._torch_private import forward_mode_active
 from hjtorch.functional import max_plus
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
-from hjtorch.pde._hopf.boxes import by_boxes
 from hjtorch.pde._hopf.flow import ConcaveFlow, Quantity
 from hjtorch.pde._neurons import live_parameters, require_one_head
-from hjtorch.pde._routes import DECLARE, NEEDS_A_LINE, Equation, Route, least
+from hjtorch.pde._routes import DECLARE, NEEDS_A_LINE, Equation, Route, least, sharing_solves
 
 Convexity = Literal["convex", "concave", "neither"]
 _WITH_DIM = MaxPlusHJ, LogSumExpHJ, ViscousHJ, convex.ConvexFunction, convex.Union
@@ -40,8 +38,8 @@ def listed(hamiltonian: Function | Sequence[Function]) -> list[Function]:
 class HopfSolution(ModuleWithSettings):
     """What `Solution` and `Chain` share: initial data, and Hamiltonians whose convexity is tested.
 
-    `initial` is a submodule, not a copy, and nothing derived from it is used once it has changed. So it may be
-    trained through the solution, as may the Hamiltonians.
+    `initial` is a submodule, not a copy, and nothing derived from it is used once it has changed. So it may
+    be trained through the solution, as may the Hamiltonians.
     """
 
     initial: Any
@@ -88,7 +86,7 @@ class HopfSolution(ModuleWithSettings):
 
     @torch.no_grad()
     def _verify(self, theta: Tensor | None = None) -> None:
-        """Test the Hamiltonians' convexity, at first and whenever their values at a layer's neurons change."""
+        """Test the Hamiltonians' convexity, at first and whenever their values at the neurons change."""
         before = self._sampled_at
         theta = self._theta() if theta is None and before is not None else theta
         if (
@@ -142,8 +140,9 @@ class Solution(HopfSolution):
         self.times = len(functions) if several else None
         if isinstance(initial, convex.Union) and convexity != "convex":
             raise ValueError(
-                f'convexity must be "convex" if initial is a union, got "{convexity}". Only then is the solution '
-                "from a minimum the minimum of the solutions. Solve for each part alone, or use a grid solver."
+                f'convexity must be "convex" if initial is a union, got "{convexity}". Only then is the '
+                "solution from a minimum the minimum of the solutions. Solve for each part alone, or use a "
+                "grid solver."
             )
         tensors = list(chain(self.parameters(), self.buffers()))
         if self._dim and not isinstance(initial, MaxPlusHJ) and all(map(readable, tensors)):
@@ -190,14 +189,14 @@ class Solution(HopfSolution):
     def as_layer(self, x: Tensor | None = None, t: float | Tensor = 0.0) -> MaxPlusHJ:
         """A `MaxPlusHJ` that does not call H, and so can be exported.
 
-        For a `MaxPlusHJ` and concave H, call it with no points: it is then the solution itself, with
-        theta_i = H(p_i). Otherwise pass points x [..., n] and their times. The layer then has a neuron for each,
+        For a `MaxPlusHJ` and concave H, call it with no points: it is then the solution itself, with theta_i
+        = H(p_i). Otherwise pass points x [..., n] and their times. The layer then has a neuron for each,
         equals S at them to within the gap, and lies below S everywhere else.
         """
         if isinstance(self.initial, convex.Union):
             raise ValueError(
-                "The solution from a union is not convex, as a MaxPlusHJ is. Solve for each of initial.parts, "
-                "and take the minimum of their layers."
+                "The solution from a union is not convex, as a MaxPlusHJ is. Solve for each of "
+                "initial.parts, and take the minimum of their layers."
             )
         if x is not None:
             points, times, _ = self._points(x, t)
@@ -209,9 +208,9 @@ class Solution(HopfSolution):
             p, gamma, theta = self.initial.p, self.initial.gamma, self._net(self.initial.p.dtype).theta
         else:
             raise ValueError(
-                f'Only a "concave" solution from a MaxPlusHJ is a finite net, but this is "{self.convexities[0]}", '
-                f"from a {type(self.initial).__name__}. Pass points, as in as_layer(x, t), for a net that equals "
-                "it at those points."
+                f'Only a "concave" solution from a MaxPlusHJ is a finite net, but this is '
+                f'"{self.convexities[0]}", from a {type(self.initial).__name__}. Pass points, as in '
+                "as_layer(x, t), for a net that equals it at those points."
             )
         return MaxPlusHJ.from_parameters(p=p, gamma=gamma, theta=theta if self.times else theta[:, 0])
 
@@ -239,7 +238,7 @@ class Solution(HopfSolution):
         return forward_points(x, t, self._dim or (x.ndim and x.shape[-1]) or 1, None, self.times)
 
     def _evaluate(self, quantity: Quantity, x: Tensor, t: float | Tensor, wide: bool = False) -> Tensor:
-        """The quantity in the shape of the points. With `wide`, it stays in float64 if it was found in that."""
+        """The quantity in the shape of the points. With `wide`, it stays in float64."""
         if not wide and self._is_simple(x, t):
             (route,), (hamiltonian,) = self._routes, self.hamiltonians
             if (result := route.directly(self.initial, hamiltonian, quantity, x, t)) is not None:  # type: ignore[arg-type]
@@ -253,7 +252,7 @@ class Solution(HopfSolution):
     def _is_simple(self, x: Tensor, t: float | Tensor) -> bool:
         """Whether a call needs no conversion. For one point, converting would cost more than solving does."""
         return (
-            type(t) in (float, int) and t >= 0 and type(x) is Tensor and x.is_cpu and x.ndim > 0
+            isinstance(t, (float, int)) and t >= 0 and type(x) is Tensor and x.is_cpu and x.ndim > 0
             and readable(x) and not forward_mode_active()
             and len(self._routes) == 1 and not self.times and self.tolerance is None
             and (x.dtype is torch.float64 or x.dtype is torch.float32 is self._dtype(x))
@@ -282,34 +281,8 @@ class Solution(HopfSolution):
             and quantity in ("value", "bounds")
             and self.convexities[0] == "convex"
         ):
-            return _sharing_solves(routes[0], parts[0], quantity, x, times)
+            return sharing_solves(routes[0], parts[0], quantity, x, times)
         return routes[0].evaluate(parts[0], quantity, x, times)
-
-
-def _sharing_solves(route: Route, equation: Equation, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
-    """Values for a layer's many points at one time, where neighbours may share a solve, and the gaps of those."""
-    layer, tolerance = equation.initial, equation.tolerance
-    assert tolerance is not None
-
-    def is_recorded() -> bool:
-        own = any(a.requires_grad for a in (x, times, layer.p, layer.gamma))
-        return own or bool(trainable_tensors(equation.hamiltonians, layer.p[:2], "hamiltonian"))
-
-    def solve(points: Tensor, gap: float) -> Tensor:
-        return route.evaluate(equation._replace(tolerance=gap), "neuron", points, times)
-
-    shared = None
-    if isinstance(layer, MaxPlusHJ) and not (
-        quantity == "value" and torch.is_grad_enabled() and is_recorded()
-    ):
-        with torch.no_grad():
-            shared = by_boxes(solve, x, layer, tolerance, gap=quantity == "bounds")
-    if shared is None or quantity == "bounds":
-        own = route.evaluate(equation, quantity, x, times)
-        return own if shared is None else torch.stack([own[:, 0], torch.fmax(own[:, 1], shared)], 1)
-    if len(rest := shared.isnan().nonzero()[:, 0]):
-        shared[rest] = route.evaluate(equation, quantity, x[rest], times).double()
-    return shared
 
 
 def solve(
@@ -321,20 +294,21 @@ def solve(
 ) -> Solution:
     """The viscosity solution of S_t + H(grad S) = 0 with S(., 0) = initial, as a module S(x, t).
 
-    `initial` is a norm, a set or a union from `hjtorch.convex`, a `MaxPlusHJ` or `LogSumExpHJ` at t = 0, or any
-    convex function. `hamiltonian` is a function of the momentum alone, and not of x or t. Both map [..., n] to
-    [...] in torch operations, and may have kinks. Hopf's formula
+    `initial` is a norm, a set or a union from `hjtorch.convex`, a `MaxPlusHJ` or `LogSumExpHJ` at t = 0, or
+    any convex function. `hamiltonian` is a function of the momentum alone, and not of x or t. Both map [...,
+    n] to [...] in torch operations, and may have kinks. Hopf's formula
 
         S(x, t) = max_p <p, x> - J*(p) - t H(p)
 
-    is evaluated according to the `convexity` of H. A function is refused if a search finds that it lacks its own.
+    is evaluated according to the `convexity` of H. A function is refused if a search finds that it lacks its
+    own.
 
     - "convex": for each point, until a duality gap bounds the error by the tolerance.
     - "concave": exactly, for polyhedral data, and for other data with some norms as -H.
     - "neither", for polyhedral data in one dimension: by a net that is refined to the tolerance.
 
-    By default the tolerance is 1e-6 of the problem's own size, in any units. A number is an absolute one. Where J
-    and H are both norms, squared norms or sets, the answer is exact up to rounding.
+    By default the tolerance is 1e-6 of the problem's own size, in any units. A number is an absolute one.
+    Where J and H are both norms, squared norms or sets, the answer is exact up to rounding.
 
     A list of N Hamiltonians, all convex or all concave, gives the solution of the multi-time system
     S_{t_k} + H_k(grad S) = 0, and t then ends in N.

@@ -17,6 +17,7 @@ def tangent_planes(function: Function, points: Tensor) -> MaxPlusHJ:
 
     `function` maps [..., n] to [...], and `points` is [m, n]. The layer lies below J, and touches it at the
     points. A solution from it is in error by no more than the layer is at the feet of the characteristics.
+    A small error needs exponentially many points as n grows, so give `solve` the function itself if you can.
 
     >>> layer = tangent_planes(lambda x: x.square().sum(-1), torch.tensor([[-1.0], [0.0], [2.0]]))
     >>> layer.p.flatten().tolist(), layer.gamma.tolist()

@@ -6,6 +6,7 @@ a norm or smooth at the momentum. At any other kink it stalls, and leaves the po
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,8 +39,14 @@ class Tangents:
 
     def step(self, position: Tensor, p: Tensor, length: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The new positions [B, K, n], with their moves [B, K, n] and the costs of those [B, K]."""
-        q, values, moves = tangents(lambda q: self.oracle.energy(q, t), position + length * (p - position))
-        return q, moves, (moves * q).sum(2) - values
+        energy, aim = partial(self.oracle.energy, times=t), position + length * (p - position)
+        q, values, moves = tangents(energy, aim)
+        costs = (moves * q).sum(2) - values
+        if (at_tip := (aim == 0).all(2)).any():  # For a norm, two opposite planes there mix to no move.
+            opposite, values, others = tangents(energy, -q)
+            costs = costs.lerp((others * opposite).sum(2) - values, at_tip.double() / 2)
+            moves = moves.lerp(others, at_tip[..., None].double() / 2)
+        return q, moves, costs
 
     def length(self, change: Tensor, move: Tensor, curvature: Tensor) -> Tensor:
         """From the changes of the position and the move, and the curvature of J along the latter."""
@@ -48,7 +55,7 @@ class Tangents:
 
 
 class Controls:
-    """For H built on a norm. The position is the control u, the move is M^T u, and a step is a proximal one."""
+    """For H built on a norm. The position is the control u, the move is M^T u, and steps are proximal."""
 
     def __init__(self, form: NormForm) -> None:
         self.form, self.order = form, DUAL_ORDER[form.order]
@@ -140,7 +147,7 @@ def _start(oracle: Oracle, steps: Tangents | Controls, x: Tensor, t: Tensor) -> 
     rise, half_rise = (heights[:, -2:] - height + (p * short).sum(2)).unbind(1)
     least_size = 100 * rise.where((rise > 0) & (rise < 100 * half_rise), 0)
     every, unknown = torch.arange(len(x), device=x.device), height[:, 0]
-    known = Iterate(every, x, t, origin, unknown, least_size, *[unknown] * 3, x, x, unknown, x)
+    known = Iterate(every, x, t, origin, unknown, least_size, unknown, unknown, unknown, x, x, unknown, x)
     return _evaluate(oracle, known, positions[every, pick], moves[every, pick], costs[every, pick]), lengths[
         every, pick, 0
     ]

@@ -70,7 +70,7 @@ class BundleFlow:
         return torch.cat(parts)[torch.cat(rows).argsort()]
 
     def _answers(self, x: Tensor, t: Tensor) -> Iterator[Bounds]:
-        """For sets of rows: the first stage's answer where that is good enough, and otherwise the bundles'."""
+        """For sets of rows: the first stage's answer where that is good enough, or else the bundles'."""
         oracle, dim = Oracle(self.initial, self.hamiltonians), x.shape[1]
         steps = Tangents(oracle) if self.form is None else Controls(written_out(self.form, dim, x.device))
         for rows in chunks(x, 8 * dim, iterative=True):
@@ -84,13 +84,13 @@ class BundleFlow:
                 yield from map(self._checked, refine(oracle, stalled[part], self.tolerance))
 
     def _checked(self, answer: Bounds) -> Bounds:
-        allowed = RELATIVE_TOLERANCE * answer.size()
+        allowed = RELATIVE_TOLERANCE * answer.size() + answer.least_size / 100
         allowed = allowed if self.tolerance is None else torch.full_like(allowed, self.tolerance)
         if (wide := ~answer.is_below(allowed, roundings=32)).any():
             worst = int(wide.nonzero()[0])
             cause = (
-                f"Above {_MOST_DIMENSIONS} dimensions, only the functions of hjtorch.convex may have a kink at the "
-                "foot or the momentum, and the others must not be badly conditioned. Use those, or"
+                f"Above {_MOST_DIMENSIONS} dimensions, only the functions of hjtorch.convex may have a kink "
+                "at the foot or the momentum, and the others must not be badly conditioned. Use those, or"
                 if answer.x.shape[1] > _MOST_DIMENSIONS
                 else "initial or hamiltonian may not be convex or finite there, or may round coarsely; then"
             )
@@ -105,9 +105,10 @@ class BundleFlow:
 class _Near:
     """The equations of optimality near an answer: p = grad J(y) and x - y = t grad H(p).
 
-    Each function is replaced by a soft maximum of the tangent planes that prove the answer, which move with y or
-    p. It is soft enough that planes of one smooth piece merge, and hard enough that kinks hold. Both errors are
-    the square root of the relative gap. Where the first stage used a control, that has a norm's own equations.
+    Each function is replaced by a soft maximum of the tangent planes that prove the answer, which move with y
+    or p. It is soft enough that planes of one smooth piece merge, and hard enough that kinks hold. Both
+    errors are the square root of the relative gap. Where the first stage used a control, that has a norm's
+    own equations.
     """
 
     def __init__(self, flow: BundleFlow, answer: Bounds, trained: Sequence[Tensor]) -> None:

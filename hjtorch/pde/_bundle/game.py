@@ -1,7 +1,7 @@
 """The saddle point of two bundles of tangent planes, by Mehrotra's predictor-corrector method.
 
-Each function is modelled about its centre as max_i (heights_i + <slopes_i, d>) + <d, curvature d> / 2. The slopes
-are measured from those that the centres call for, so the saddle point has shifts d and weights a with
+Each function is modelled about its centre as max_i (heights_i + <slopes_i, d>) + <d, curvature d> / 2. The
+slopes are measured from those that the centres call for, so the saddle point has shifts d and weights a with
 
     a_J slopes_J + curvature_J d_J = d_H,    a_H slopes_H + curvature_H d_H = -d_J.
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 # The method stops at this share of the gap, or after this many steps.
-_ACCURACY, _MOST_STEPS = 0.03, 25
+_ACCURACY, _MOST_STEPS = 0.03, 50
 
 
 class Saddle(NamedTuple):
@@ -39,7 +39,10 @@ def saddle_point(heights: Tensor, slopes: Tensor, curvature: Tensor, shifts: Ten
     """For heights [B, 2, K], slopes [B, 2, K, n] and curvature [B, 2, n, n], from shifts [B, 2, n]."""
     count, _, planes, dim = slopes.shape
     heights = heights + (slopes @ shifts[..., None])[..., 0]
-    slacks = heights.amax(2, keepdim=True) - heights + 3
+    # A start that is too near the boundary takes only short steps.
+    slacks = (
+        heights.amax(2, keepdim=True) - heights + 3 + slopes.square().mean((1, 2, 3), keepdim=True)[..., 0]
+    )
     weights = 1 / slacks / (1 / slacks).sum(2, keepdim=True)
     signs, infeasible = slopes.new_tensor([[-1.0], [1.0]]), slopes.new_ones(count, 1, 1)
     matrix = torch.kron(slopes.new_tensor([[0.0, -1], [1, 0]]), torch.eye(dim).to(slopes)).repeat(count, 1, 1)
@@ -51,7 +54,7 @@ def saddle_point(heights: Tensor, slopes: Tensor, curvature: Tensor, shifts: Ten
         matrix[:, :dim, :dim], matrix[:, dim:, dim:] = stiffness.unbind(1)
         factors = torch.linalg.lu_factor_ex(matrix)[:2]
         gap = (weights * slacks).sum((1, 2), keepdim=True)
-        going = (gap > _ACCURACY) | (infeasible > 1e-3)
+        going = (gap > _ACCURACY) | (infeasible > 1e-6)
         if step == _MOST_STEPS or not going.any():
             break
         rest = (curvature @ shifts[..., None])[..., 0] + signs * shifts.flip(1)

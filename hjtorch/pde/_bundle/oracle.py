@@ -95,7 +95,7 @@ class Bounds(Rows):
         return action + share_of_fall * fall
 
     def within(self, share: float, tolerance: float | None) -> Tensor:
-        """Whether the gap is within rounding, or within half of the tolerance or else this share of the size."""
+        """Whether the gap is within rounding, or within half the tolerance or this share of the size."""
         return self.is_below(share * self.size(0.1) if tolerance is None else tolerance / 2)
 
     def is_below(self, allowed: Tensor | float, roundings: int = 1) -> Tensor:

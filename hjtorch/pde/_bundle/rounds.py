@@ -25,7 +25,7 @@ _SHARES = (1.0, 0.5, 0.2, 0.05, 2.0, 0.0)
 
 
 def planes_for(dim: int) -> tuple[int, int]:
-    """How many planes each function keeps from round to round, and how many it draws about each saddle point."""
+    """How many planes each function keeps between rounds, and how many it draws about each saddle point."""
     return 4 * dim + 6, dim // 2 + 2
 
 
@@ -130,7 +130,7 @@ def _scale(oracle: Oracle, state: Bundles, drawn: int) -> _Scaled:
     offsets = state.points - state.centre[:, :, None]
     heights = state.values - (state.slopes * offsets).sum(3) - state.centre_value[..., None]
     slopes = state.slopes - torch.stack([state.centre[:, 1], state.x - state.centre[:, 0]], 1)[:, :, None]
-    # Near the tip of a cone the Hessian is far too large, so it may claim little more than the last planes show.
+    # Near the tip of a cone the Hessian is far too large, so it is limited to what the last planes show.
     curvature = hessians(partial(oracle.both, times=state.times), state.centre)
     claimed = (offsets[:, :, -drawn:] @ curvature * offsets[:, :, -drawn:]).sum((2, 3)) / 2
     curvature *= (
@@ -150,12 +150,13 @@ def _saddle_points(model: _Scaled, shifts: Tensor) -> tuple[Saddle, Saddle]:
     """With the curvature and without it. One call solves both, since its cost is mostly Python's."""
     heights, slopes, shifts = (torch.cat([a, a]) for a in (model.heights, model.slopes, shifts))
     both = saddle_point(heights, slopes, torch.cat([model.curvature, 0 * model.curvature]), shifts)
-    first, second = zip(*(a.chunk(2) for a in (*both[:3], *both.factors)), strict=True)
-    return Saddle(*first[:3], first[3:]), Saddle(*second[:3], second[3:])
+    halves = zip(*(a.chunk(2) for a in (*both[:3], *both.factors)), strict=True)
+    curved, flat = (Saddle(a[0], a[1], a[2], (a[3], a[4])) for a in halves)
+    return curved, flat
 
 
 def _record(state: Bundles, weights: Tensor, proofs: Tensor, values: Tensor) -> None:
-    """Keep the better bounds, from weights [B, 2, C, K] and the values [B, 2, C] at their feet and momenta."""
+    """Keep the better bounds, from weights [B, 2, C, K] and the values [B, 2, C] at the feet and momenta."""
     # J's planes count at x, and those of t H at 0.
     reach = torch.stack([state.x, torch.zeros_like(state.x)], 1)[:, :, None] - state.points
     planes = (weights @ (state.values + (state.slopes * reach).sum(3))[..., None])[..., 0]
@@ -191,7 +192,7 @@ def _record(state: Bundles, weights: Tensor, proofs: Tensor, values: Tensor) -> 
 
 
 def _move_centres(state: Bundles, points: Tensor, values: Tensor) -> None:
-    """Along each Newton step, to where the function's slope comes nearest to the one that the step calls for."""
+    """Along each Newton step, to where the function's slope is nearest to the one that it calls for."""
     wanted = torch.stack([state.newton[:, 1], state.x - state.newton[:, 0]], 1)
     merits = values - ((points - state.centre[:, :, None]) * wanted[:, :, None]).sum(3)
     shortfall = (1 - state.x.new_tensor(_SHARES)).abs()

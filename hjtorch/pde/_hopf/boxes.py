@@ -27,7 +27,7 @@ _FIRST, _FEWEST_POINTS = 4, 2**14
 
 
 def by_boxes(solve: Solver, x: Tensor, layer: MaxPlusHJ, tolerance: float, *, gap: bool) -> Tensor | None:
-    """S at x [B, n], or its `gap`, with NaN where a point needs a solve of its own; None if boxes would be slower."""
+    """S at x [B, n], or its `gap`, with NaN where a point needs its own solve. None if boxes are slower."""
     count, dim = x.shape
     finest = int((count / (2 * _POINTS_PER_SOLVE)) ** (1 / dim)) - 1
     if count < _FEWEST_POINTS or finest < _FIRST:

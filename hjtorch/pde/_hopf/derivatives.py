@@ -38,11 +38,11 @@ def energy(
 
 
 def require_same_tensors(functions: Sequence[Function], trained: Sequence[Tensor], points: Tensor) -> None:
-    """In a backward pass, raise if the functions no longer use the tensors that they did in the forward one."""
+    """In a backward pass, raise if the functions use other tensors than in the forward one."""
     if trained and {*map(id, trainable_tensors(functions, points, "hamiltonian"))} != {*map(id, trained)}:
         raise RuntimeError(
-            "A solution's functions must use the same tensors in the backward pass as in the forward one, but "
-            "they were replaced, as by torch.func.functional_call. Call backward before replacing them."
+            "A solution's functions must use the same tensors in the backward pass as in the forward one, "
+            "but they were replaced, as by torch.func.functional_call. Call backward before replacing them."
         )
 
 

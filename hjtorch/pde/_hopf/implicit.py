@@ -17,8 +17,8 @@ def recomputed(result: Tensor, model: Model, width: int, x: Tensor, times: Tenso
     """The result at x [B, n] and times [B or 1, N], with the derivatives that a model of it has in `direct`.
 
     The model runs in the backward pass, on finite float64 points in chunks of `width` numbers a point. If the
-    backward pass is itself recorded, `implicit` holds the same inputs again. A Lagrangian takes its stationary
-    point from those, so that its partial derivatives have their own derivatives right.
+    backward pass is itself recorded, `implicit` holds the same inputs again. A Lagrangian takes its
+    stationary point from those, so that its partial derivatives have their own derivatives right.
     """
     return _Recomputed.apply((result, model, width), x, times, *others)
 
@@ -59,7 +59,7 @@ class _Recomputed(torch.autograd.Function):
 
 
 def root(residual: Callable[..., Tensor], unknowns: Tensor, *data: Tensor) -> Tensor:
-    """Unknowns [B, N] at which residual(unknowns, *data) [B, N] is 0, with the derivatives that keep it so."""
+    """Unknowns [B, N] at which residual(unknowns, *data) [B, N] is 0, with derivatives that keep it so."""
     return _Root.apply(residual, unknowns, *data)
 
 
@@ -88,7 +88,7 @@ class _Root(torch.autograd.Function):
 
 
 def _solve_transposed(jacobian: Tensor, right: Tensor) -> Tensor:
-    """right jacobian^-1, or a least-squares answer where it is singular. Scaling first takes the units out."""
+    """right jacobian^-1, or a least-squares answer where it is singular. Scaling removes the units."""
     sizes = jacobian.detach().abs()
     rows, columns = torch.ones_like(right[:, :, None]), torch.ones_like(right[:, None])
     for _ in range(8):

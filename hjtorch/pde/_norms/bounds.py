@@ -17,7 +17,9 @@ from hjtorch.pde._norms.forms import DUAL_ORDER, floor, level, phi, times, trans
 Method = Callable[[NormForm, NormForm, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def table(method: Method, initial: NormForm, hamiltonian: NormForm, x: Tensor, t: Tensor, tolerance: float | None) -> Tensor:
+def table(
+    method: Method, initial: NormForm, hamiltonian: NormForm, x: Tensor, t: Tensor, tolerance: float | None
+) -> Tensor:
     """For x [B, n] and t [B, 1]: the value, gap, momentum, time derivative, foot, weights and control."""
     a, m, drift, sign = initial.matrix, hamiltonian.matrix, hamiltonian.slope, hamiltonian.sign
     start = x - initial.center - t * drift

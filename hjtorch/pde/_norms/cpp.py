@@ -94,9 +94,10 @@ class Packed:
         threads = 1 if _forks else torch.get_num_threads()
         for start in range(0, count, self._most_points):
             if _cpu.solve(
-                self._record, min(count - start, self._most_points), size, points.data_ptr() + start * dim * size,
-                times and times + 8 * start, time, tolerance or 0.0,
-                results.data_ptr() + start * width * size, first, width, _PARALLEL_FOR, threads, build == "baseline",
+                self._record, min(count - start, self._most_points), size,
+                points.data_ptr() + start * dim * size, times and times + 8 * start, time, tolerance or 0.0,
+                results.data_ptr() + start * width * size, first, width,
+                _PARALLEL_FOR, threads, build == "baseline",
             ):  # fmt: skip
                 raise ArithmeticError("Pivoting did not close the gap of every point.")
         return results

@@ -1,9 +1,10 @@
 """Diagonal gains in plain torch. csrc/hopf/diagonal.h follows the same paths with fewer steps.
 
-Take signs out, so that each coordinate has an excess e_i >= 0 and a gain g_i >= 0. The controls that lower the
-level most for their size lie on a path with one parameter: a common level for the largest excess, a common
-radius for a cube of controls, and otherwise a multiplier. Along it the control grows, and the size that the
-Hamiltonian calls for does not. Bisection finds where the two meet, and mixing its two ends takes in any jump.
+Take signs out, so that each coordinate has an excess e_i >= 0 and a gain g_i >= 0. The controls that lower
+the level most for their size lie on a path with one parameter: a common level for the largest excess, a
+common radius for a cube of controls, and otherwise a multiplier. Along it the control grows, and the size
+that the Hamiltonian calls for does not. Bisection finds where the two meet, and mixing its two ends takes in
+any jump.
 """
 
 import math

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
 
 class Face:
-    """The face on which y [B, m] and a subgradient w of `scale` phi(level) lie. `terms` bound the sums in y."""
+    """The face on which y [B, m] and a subgradient w of `scale` phi(level) lie. `terms` bound y's sums."""
 
     def __init__(self, form: NormForm, y: Tensor, w: Tensor, scale: Tensor, terms: Tensor | None) -> None:
         self.order, self.squared = form.order, form.squared
@@ -61,7 +61,7 @@ class Face:
         return scale * level if self.squared else scale
 
     def energy(self, level: Tensor) -> Tensor:
-        """phi of the norm. For a squared 2-norm the unknown level is that already, since it is smooth at 0."""
+        """phi of the norm. For a squared 2-norm the unknown level is that already, to be smooth at 0."""
         return level.square() / 2 if self.squared and self.order != 2 else level
 
     def bounds(self, form: NormForm) -> Tensor:
@@ -134,7 +134,7 @@ def _rebuilt(like: Problem, data: tuple[Tensor, ...]) -> Problem:
 
 
 class _Near:
-    """The equations of optimality near an answer, in a few `unknowns` [B, N]. The first two are the levels."""
+    """The equations of optimality near an answer, in a few `unknowns` [B, N]. Two are the levels."""
 
     unknowns: Tensor
 
@@ -181,24 +181,27 @@ class _Near:
 
 class _Diagonal(_Near):
     """Given the levels, each coordinate has two equations of its own. Where they leave its weight or its
-    control free, that changes by a share which all such coordinates have in common."""
+    control free, that changes by a share which all such coordinates have in common. The largest free weight
+    has its own share, since a squared 1-norm in H can hold two rows at a tie."""
 
     def __init__(self, problem: Problem, w: Tensor, u: Tensor) -> None:
         super().__init__(problem, w, u)
-        self.unknowns = torch.cat([self.rows.level, self.control.level, w.new_ones(len(w), 2)], 1)
+        self.unknowns = torch.cat([self.rows.level, self.control.level, w.new_ones(len(w), 3)], 1)
         alpha, beta, _, alpha_h, beta_h, _ = self.equations(problem, self.unknowns)
         gains, z = gains_of(*problem[:2]), self.z(problem)
         self.free_weight, self.free_control = (
             (beta == 0) & (alpha_h * gains == 0),
             (beta_h == 0) & (alpha * gains == 0),
         )
+        largest = (w.abs() * self.free_weight).argmax(1, keepdim=True)
+        self.largest = torch.zeros_like(self.free_weight).scatter_(1, largest, True)
         self.control_per_z = (u / z).where(z != 0, 0)
 
     def answer(self, problem: Problem, unknowns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         alpha, beta, gamma, alpha_h, beta_h, gamma_h = self.equations(problem, unknowns)
         g, z, fixed, fixed_h = gains_of(*problem[:2]), self.z(problem), ~self.free_weight, ~self.free_control
-        gamma = gamma.where(fixed, -self.w * unknowns[:, 2:3])
-        gamma_h = gamma_h.where(fixed_h, -self.control_per_z * z * unknowns[:, 3:])
+        gamma = gamma.where(fixed, -self.w * unknowns[:, 2:3].where(self.largest, unknowns[:, 3:4]))
+        gamma_h = gamma_h.where(fixed_h, -self.control_per_z * z * unknowns[:, 4:])
         alpha, beta, alpha_h, beta_h = (
             alpha * fixed,
             beta.where(fixed, -1),
@@ -211,7 +214,9 @@ class _Diagonal(_Near):
 
     def condensed(self, problem: Problem, rows: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
         rows, controls = rows * self.w * self.free_weight, controls * self.u * self.free_control
-        return rows.sum(1, keepdim=True), controls.sum(1, keepdim=True)
+        return torch.stack([(rows * part).sum(1) for part in (self.largest, ~self.largest)], 1), controls.sum(
+            1, keepdim=True
+        )
 
 
 class _Full(_Near):

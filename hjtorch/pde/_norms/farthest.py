@@ -69,8 +69,8 @@ def _round_diagonal(
         return w, -t * g * w
     if (t * g.abs().max() ** 2 >= 1).any():
         raise ValueError(
-            f"t must be below {g.abs().max() ** -2:.6g}, where the solution for this quadratic initial and concave "
-            f"quadratic hamiltonian becomes infinite, but reaches {t.max():.6g}."
+            f"t must be below {g.abs().max() ** -2:.6g}, where the solution for this quadratic initial and "
+            f"concave quadratic hamiltonian becomes infinite, but reaches {t.max():.6g}."
         )
     y = z / (1 - t * g * g)
     return unit(y, 2), -t * g * y

@@ -41,7 +41,7 @@ def form_of(
     """
     if (reader := _READERS.get(type(function).forward)) is not None:
         form = reader(function)
-        return NormForm(*[stand_ins.get(id(a), a) for a in form]) if stand_ins else form
+        return NormForm._make(stand_ins.get(id(a), a) for a in form) if stand_ins else form
     if isinstance(function, MaxPlusHJ) and name == "initial":
         return NormForm(math.inf, matrix=function.p, lower=_NO_BOUND, upper=function.gamma)
     return recognise(function, x.shape[-1], x.device, name, stand_ins)
@@ -72,8 +72,9 @@ def require_valid(form: NormForm, name: str) -> None:
     bounded = (form.lower > -math.inf) | (form.upper < math.inf)
     if not (finite and ((form.lower < math.inf) & (form.upper > -math.inf)).all() and bounded.any()):
         raise ValueError(
-            f"{name} must have finite parameters and, if it has bounds or neurons, at least one that is finite, "
-            "but holds NaN or infinity. Only a lower bound may be -inf, and an upper bound or a gamma +inf."
+            f"{name} must have finite parameters and, if it has bounds or neurons, at least one that is "
+            "finite, but holds NaN or infinity. Only a lower bound may be -inf, and an upper bound or a "
+            "gamma +inf."
         )
 
 

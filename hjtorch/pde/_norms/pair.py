@@ -31,7 +31,7 @@ class Pair:
             self.is_diagonal = all(
                 form.matrix is None or form.matrix.ndim < 2 for form in (initial, hamiltonian)
             )
-            # Pivoting is serial work for each point, so for a full matrix the points of any device go to the CPU.
+            # Pivoting is serial work, so for a full matrix the points of any device go to the CPU.
             in_cpp = self.convex and cpp.available() and (device.type == "cpu" or not self.is_diagonal)
             self.forms = self._written_out(self.copies, torch.device("cpu") if in_cpp else device)
             for form, name in zip(self.forms, ("initial", "hamiltonian"), strict=True):
