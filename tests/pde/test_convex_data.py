@@ -70,6 +70,13 @@ def test_full_matrices_without_the_extension(seed, monkeypatch):
     assert torch.allclose(solve(*pair)(x, 0.5), exact, atol=1e-6)
 
 
+def test_steep_data_do_not_loosen_the_tolerance():
+    """J is e^60 at x, and the solution is about 1,500."""
+    feet = torch.tensor([[4.0, 1.0], [3.5, -2.0]])
+    value = solve(lambda x: x.exp().sum(-1), kinetic)(feet + feet.exp(), 1.0)
+    assert torch.allclose(value, feet.exp().sum(1) + kinetic(feet.exp()), rtol=1e-6)
+
+
 def test_a_smooth_layer(device):
     """With H = |p|^2 / 2 the foot solves y + t grad J(y) = x, which can be run forwards."""
     layer = nn.LogSumExpHJ.from_parameters(p=torch.randn(9, 4), gamma=torch.randn(9), eps=0.5).to(device)

@@ -44,8 +44,9 @@ class Tangents:
         costs = (moves * q).sum(2) - values
         if (at_tip := (aim == 0).all(2)).any():  # For a norm, two opposite planes there mix to no move.
             opposite, values, others = tangents(energy, -q)
-            costs = costs.lerp((others * opposite).sum(2) - values, at_tip.double() / 2)
-            moves = moves.lerp(others, at_tip[..., None].double() / 2)
+            share = (at_tip & (length[..., 0] < 1)).double() / 2
+            costs = costs.lerp((others * opposite).sum(2) - values, share)
+            moves = moves.lerp(others, share[..., None])
         return q, moves, costs
 
     def length(self, change: Tensor, move: Tensor, curvature: Tensor) -> Tensor:
@@ -104,11 +105,14 @@ def descend(
 ) -> Iterator[Iterate]:
     """The best iterates of sets of points, as they converge or stall."""
     state, length = _start(oracle, steps, x, t)
-    best, patience = state, min(12 + x.shape[1], 400)
+    best = state
     progress = _Progress(length, state.upper[:, None].repeat(1, 8), state.gap(), torch.zeros_like(length))
     for step in range(_MOST_STEPS + 1):
-        going = ~best.within(_AIM, tolerance) & (step < _MOST_STEPS)
-        going &= progress.idle < torch.where(best.within(1e-9, tolerance), 6, patience)
+        going = _going(best, progress, tolerance) & (step < _MOST_STEPS)
+        if not going.all():
+            best.fall = best.fall.masked_scatter(~going, best[~going].measured_fall(oracle))
+            going |= _going(best, progress, tolerance) & (step < _MOST_STEPS)
+            state.fall = best.fall
         if not going.all():
             yield best[~going]
             state, best, progress = state[going], best[going], progress[going]
@@ -131,26 +135,31 @@ def descend(
         progress.mark, progress.idle = best.gap().where(halved, progress.mark), (progress.idle + 1) * ~halved
 
 
+def _going(best: Iterate, progress: _Progress, tolerance: float | None) -> Tensor:
+    patience = torch.where(best.within(1e-9, tolerance), 6, min(12 + best.x.shape[1], 400))
+    return ~best.within(_AIM, tolerance) & (progress.idle < patience)
+
+
 def _start(oracle: Oracle, steps: Tangents | Controls, x: Tensor, t: Tensor) -> tuple[Iterate, Tensor]:
     """The best of steps of many lengths along the gradient at x, and its length."""
     origin = steps.origin(x, t)
     _, height, p = tangents(oracle.initial, origin[:, None])
     require_finite(height, origin, "initial"), require_finite(p, origin, "The gradient of initial")
     position, longest = steps.longest(p, t)
-    lengths = longest * torch.logspace(0, -8, 5, dtype=x.dtype, device=x.device)[:, None]
+    lengths = longest * 0.1 ** x.new_tensor([0, 2, 4, 6, 8, 10, 13, 16, 20, 25, 30, 40])[:, None]
     positions, moves, costs = steps.step(position, p, lengths, t)
     short = moves[:, :1].nan_to_num(0) * x.new_tensor([[1e-6], [5e-7]])
     heights = oracle.initial(origin[:, None] - torch.cat([moves, short], 1))
     uppers = (heights[:, :-2] + costs).nan_to_num(torch.inf, torch.inf)
     pick = (uppers <= uppers.amin(1, keepdim=True) + 1e-12 * height.abs()).byte().argmax(1)
     # A short move from the minimum raises J by a power of its length. Faster growth gives no scale.
-    rise, half_rise = (heights[:, -2:] - height + (p * short).sum(2)).unbind(1)
+    rise, half_rise = (heights[:, -2:] - height).unbind(1)
     least_size = 100 * rise.where((rise > 0) & (rise < 100 * half_rise), 0)
+    fall = (height - heights[:, :-2].gather(1, pick[:, None]))[:, 0].abs()
     every, unknown = torch.arange(len(x), device=x.device), height[:, 0]
-    known = Iterate(every, x, t, origin, unknown, least_size, unknown, unknown, unknown, x, x, unknown, x)
-    return _evaluate(oracle, known, positions[every, pick], moves[every, pick], costs[every, pick]), lengths[
-        every, pick, 0
-    ]
+    known = Iterate(every, x, t, origin, fall, least_size, unknown, unknown, unknown, x, x, unknown, x)
+    first = _evaluate(oracle, known, positions[every, pick], moves[every, pick], costs[every, pick])
+    return first, lengths[every, pick, 0]
 
 
 def _evaluate(oracle: Oracle, state: Iterate, position: Tensor, move: Tensor, cost: Tensor) -> Iterate:

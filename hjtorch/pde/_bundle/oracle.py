@@ -77,7 +77,7 @@ class Bounds(Rows):
     x: Tensor  # [B, n]
     times: Tensor  # [B, N]
     origin: Tensor  # [B, n], x less the drift, if H has a known one
-    height: Tensor  # [B], J there
+    fall: Tensor  # [B], of J from there to the foot
     least_size: Tensor  # [B], for a point at the minimum of J, where the other sizes are 0
     lower: Tensor  # [B]
     upper: Tensor  # [B]
@@ -91,8 +91,14 @@ class Bounds(Rows):
 
     def size(self, share_of_fall: float = 1.0) -> Tensor:
         action = (self.momentum * (self.origin - self.foot)).sum(1).abs()
-        fall = (self.height - self.reached).abs() + self.least_size
-        return action + share_of_fall * fall
+        return action + share_of_fall * (self.fall + self.least_size)
+
+    def measured_fall(self, oracle: Oracle) -> Tensor:
+        """Growth that is faster than quadratic does not count, or a steep J would excuse any error."""
+        shares = 0.5 ** torch.arange(6, dtype=self.x.dtype, device=self.x.device)
+        values = oracle.initial(self.foot[:, None].lerp(self.origin[:, None], shares[:, None]))
+        falls = (values - self.reached[:, None]).abs() / shares**2
+        return falls.where(falls > 0, torch.inf).amin(1).nan_to_num(0, 0)
 
     def within(self, share: float, tolerance: float | None) -> Tensor:
         """Whether the gap is within rounding, or within half the tolerance or this share of the size."""
@@ -100,7 +106,7 @@ class Bounds(Rows):
 
     def is_below(self, allowed: Tensor | float, roundings: int = 1) -> Tensor:
         """Whether the gap is, apart from rounding. Only that of the point's own terms is excused."""
-        terms = self.reached.abs() + self.height.abs() + self.lower.abs()
+        terms = self.reached.abs() + self.fall + self.lower.abs()
         terms = terms + (self.momentum.abs() * (self.x.abs() + self.foot.abs())).sum(1)
         excused = self.noise.minimum(1e3 * precision(self.x.shape[1]) * terms)
         return (self.gap() + self.noise - excused - (roundings * excused).clamp_min(allowed)) <= 0

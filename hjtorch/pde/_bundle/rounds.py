@@ -79,6 +79,7 @@ def refine(oracle: Oracle, start: Bounds, tolerance: float | None) -> Iterator[B
         proofs = torch.stack([state.x[:, None] - mixed[:, 1], mixed[:, 0]], 1)
         both = partial(oracle.both, times=state.times)
         _record(state, weights, proofs, both(proofs))
+        state.fall = state.measured_fall(oracle)
         new = tangents(both, torch.cat([proofs, trials], 2), state.centre[:, :, None])
         state.newton = trials[:, :, 0]
         _move_centres(state, new[0][:, :, 2 : 2 + len(_SHARES)], new[1][:, :, 2 : 2 + len(_SHARES)])
