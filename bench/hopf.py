@@ -94,8 +94,12 @@ def functions(table: Table, quick: bool) -> None:
             exact = pde.solve(initial[0], hamiltonian[0], convexity="convex")(x, t)
             plain = hide(initial[1]) if hidden else initial[1]
             solution = pde.solve(plain, hamiltonian[1], convexity="convex")
-            values, seconds = once(partial(solution, x, t), "cpu")
             case = f"{'hidden' if hidden else 'plain'} {'smooth' if smooth else 'kinked'} {dim}"
+            try:
+                values, seconds = once(partial(solution, x, t), "cpu")
+            except ArithmeticError as refusal:
+                table.add(case=f"refused {case}", J=j, H=h, reason=str(refusal))
+                continue
             table.add(case=case, J=j, H=h, us_per_point=1e6 * seconds / len(x), error=error(values, exact))
     for case in dict.fromkeys(row["case"] for row in table.rows if "us_per_point" in row):
         summarise(table, case, "us_per_point", "error")

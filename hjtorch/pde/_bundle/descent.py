@@ -97,7 +97,7 @@ class _Progress(Rows):
     length: Tensor  # [B]
     recent: Tensor  # [B, 8], the last upper bounds; a step must not exceed them all
     mark: Tensor  # [B], the gap when it last halved
-    idle: Tensor  # [B], the steps since then
+    idle: Tensor  # [B], the steps since then, or since the upper bound fell far
 
 
 def descend(
@@ -127,12 +127,14 @@ def descend(
         curvature = dot(move, state.momentum - trial.momentum).relu()
         length = steps.length(trial.position - state.position, move, curvature).minimum(1e4 * progress.length)
         progress.length = length.where(
-            accepted, torch.fmin(length, progress.length / 4).maximum(progress.length / 1e3)
+            accepted, torch.fmin(length, progress.length / 4).maximum(progress.length / 8)
         )
         best, state = best.updated(trial.gap() < best.gap(), trial), state.updated(accepted, trial)
+        fell = progress.recent.amin(1) - state.upper > 0.02 * torch.fmin(best.gap(), state.size(0))
         progress.recent[:, step % 8] = state.upper
         halved = best.gap() < progress.mark / 2
-        progress.mark, progress.idle = best.gap().where(halved, progress.mark), (progress.idle + 1) * ~halved
+        progress.mark = best.gap().where(halved, progress.mark)
+        progress.idle = (progress.idle + 1) * ~(halved | fell)
 
 
 def _going(best: Iterate, progress: _Progress, tolerance: float | None) -> Tensor:

@@ -95,10 +95,11 @@ class Bounds(Rows):
 
     def measured_fall(self, oracle: Oracle) -> Tensor:
         """Growth that is faster than quadratic does not count, or a steep J would excuse any error."""
-        shares = 0.5 ** torch.arange(6, dtype=self.x.dtype, device=self.x.device)
+        shares = 0.5 ** torch.arange(7, dtype=self.x.dtype, device=self.x.device)
         values = oracle.initial(self.foot[:, None].lerp(self.origin[:, None], shares[:, None]))
         falls = (values - self.reached[:, None]).abs() / shares**2
-        return falls.where(falls > 0, torch.inf).amin(1).nan_to_num(0, 0)
+        steady = (falls[:, :-1] > 0) & (falls[:, :-1] < 100 * falls[:, 1:])
+        return falls[:, :-1].where(steady, torch.inf).amin(1).nan_to_num(0, 0)
 
     def within(self, share: float, tolerance: float | None) -> Tensor:
         """Whether the gap is within rounding, or within half the tolerance or this share of the size."""
