@@ -104,7 +104,7 @@ class HessianFree(torch.optim.Optimizer):
         max_memory: float = MAX_MEMORY,
         momentum: float = 0.9,
         trust: float | None = None,
-        curvature_every: int = 4,
+        curvature_every: int = 1,
         average: bool = True,
     ) -> None:
         if not (preconditioner is None or callable(preconditioner) or preconditioner == "auto"):
