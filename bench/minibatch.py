@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from bench.measure import Table, time_call
 from bench.optim import mlp
+from hjtorch.mnist import Settings
+from hjtorch.mnist._network import build_network
 from hjtorch.optim import HessianFree
 from hjtorch.optim._objective import Objective
 
@@ -154,21 +156,24 @@ def train(
 
 
 def forward_mode(table: Table) -> None:
-    """What measuring the curvature by forward mode saves on the CNN, given a batch of 16 for it."""
-    model, sample, loss = patterns()
-    x, y = sample(BATCH)
+    """What measuring the curvature by forward mode saves on the network of `hjtorch mnist`."""
+    model, x, y = (
+        build_network(Settings(), (1, 28, 28), 10),
+        torch.rand(96, 1, 28, 28),
+        torch.randint(10, (96,)),
+    )
 
     def closure(n: int) -> tuple[Tensor, Tensor]:
         outputs = model(x[:n])
-        return loss(outputs, y[:n]), outputs
+        return F.cross_entropy(outputs, y[:n]), outputs
 
     for mode in "forward", "reverse":
         optimizer = HessianFree(model.parameters(), stochastic=True, curvature_every=1, average=False)
-        step = partial(optimizer.step, partial(closure, BATCH), lambda: closure(16))
+        step = partial(optimizer.step, partial(closure, 96), lambda: closure(16))
         with patch.object(Objective, "_suits_forward_mode", return_value=mode == "forward"):
             for _ in range(10):
                 step()
-            table.add(problem="patterns", method=f"{mode} mode", ms=1e3 * time_call(step, x.device, 1).median)
+            table.add(problem="verlet", method=f"{mode} mode", ms=1e3 * time_call(step, x.device, 1).median)
 
 
 def main() -> None:

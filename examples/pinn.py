@@ -7,6 +7,7 @@ initial and boundary values and the answer to compare with.
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from _common import options, save
@@ -28,24 +29,32 @@ def exact(points: Tensor) -> Tensor:
     return layer(points[:, :1], t=points[:, 1])
 
 
-def draw() -> tuple[Tensor, Tensor]:
-    """Points (x, t) inside the domain, and on its edges t = 0 and x = ±2."""
-    points = torch.rand(1000, 2) * torch.tensor([4, 1]) - torch.tensor([2, 0])
+def draw(count: int = 750) -> tuple[Tensor, Tensor]:
+    """Points (x, t) inside the domain, and 250 on its edges t = 0 and x = ±2."""
+    points = torch.rand(250 + count, 2) * torch.tensor([4, 1]) - torch.tensor([2, 0])
     points[:200, 1], points[200:225, 0], points[225:250, 0] = 0, -2, 2
-    return points[250:].requires_grad_(), points[:250]
+    return points[250:], points[:250]
+
+
+def residual(net: nn.Module, inside: Tensor) -> Tensor:
+    inside = inside.detach().requires_grad_()
+    (first,) = torch.autograd.grad(net(inside).sum(), inside, create_graph=True)
+    (second,) = torch.autograd.grad(first[:, 0].sum(), inside, create_graph=True)
+    return first[:, 1] - first[:, 0] ** 2 / 2 - EPS / 2 * second[:, 0]
 
 
 def loss(net: nn.Module, inside: Tensor, edge: Tensor) -> Tensor:
-    (first,) = torch.autograd.grad(net(inside).sum(), inside, create_graph=True)
-    (second,) = torch.autograd.grad(first[:, 0].sum(), inside, create_graph=True)
-    equation = first[:, 1] - first[:, 0] ** 2 / 2 - EPS / 2 * second[:, 0]
-    return equation.square().mean() + 100 * (net(edge)[:, 0] - exact(edge)).square().mean()
+    return residual(net, inside).square().mean() + 100 * (net(edge)[:, 0] - exact(edge)).square().mean()
 
 
 def new_points(net: nn.Module) -> Iterator[object]:
+    """Each step prefers points with a large residual. That choice uses the net, so it precedes the step."""
     optimizer = HessianFree(net.parameters())
     while True:
-        yield optimizer.step(lambda: loss(net, *draw()))  # Every call within a step gets the same draw.
+        candidates, edge = draw(6000)
+        sizes = residual(net, candidates).detach().abs()
+        inside = candidates[torch.multinomial(sizes + sizes.mean(), 750)]
+        yield optimizer.step(partial(loss, net, inside, edge))
 
 
 def fixed_points(net: nn.Module) -> Iterator[object]:
@@ -72,6 +81,7 @@ def solve(train: Callable[[nn.Module], Iterator[object]]) -> tuple[list[float], 
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(2, 20), nn.Tanh(), nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 1))
     steps, times, errors = train(net), [0.0], []
+    next(steps)  # The first step imports parts of torch.
     while times[-1] < SECONDS:
         start = time.perf_counter()
         while time.perf_counter() < start + SECONDS / 40:
