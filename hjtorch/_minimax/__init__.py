@@ -10,5 +10,6 @@ search     solving one program, or the least of several, on either backend
 proof      the bounds that a plan and weights prove
 interior   the interior-point method in plain torch, with `players`
 cpp        the same method in csrc/control, for CPU tensors, with coordinate descent for far states
+first_step the C++ solver's programs with another first step, without building them again
 bundle     any convex function as the target, by a sequence of programs
 """

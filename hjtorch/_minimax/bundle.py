@@ -129,7 +129,7 @@ class _Search:
         self.root = torch.eye(len(axes)).to(x).expand(len(x), -1, -1)
 
     def run(self) -> _Found:
-        planes = centre = self._planes(self.start[:, None])
+        planes = center = self._planes(self.start[:, None])
         count, rank = self.root.shape[:2]
         kept, zeros = 5 * rank + 12, torch.zeros_like(self.start[:, 0])
         most = kept + 2 * rank + 2 * len(_SHARES)
@@ -140,11 +140,11 @@ class _Search:
             torch.zeros_like(self.start),
         )  # fmt: skip
         rows = torch.arange(count, device=zeros.device)
-        gap = (centre.slopes[:, 0].abs() @ self.widths).clamp_min(1e-200)
+        gap = (center.slopes[:, 0].abs() @ self.widths).clamp_min(1e-200)
         self.root = self.root * (gap / rank).sqrt()[:, None, None]
         for _ in range(_MOST_ROUNDS):
-            below = self._minimise(planes, centre, gap)
-            self._note(found, rows, centre, planes, below, gap)
+            below = self._minimise(planes, center, gap)
+            self._record_bounds(found, rows, center, planes, below, gap)
             planes = planes.heaviest(below.weights, kept)
             gap = (found.upper - found.lower)[rows]
             unsettled = gap > found.allowed[rows] / 10
@@ -157,15 +157,15 @@ class _Search:
             rows, gap, self.plan, self.start, self.root, corner = (
                 a[unsettled] for a in (rows, gap, self.plan, self.start, self.root, below.plan)
             )
-            planes, centre = (_Planes(*(a[unsettled] for a in each)) for each in (planes, centre))
+            planes, center = (_Planes(*(a[unsettled] for a in each)) for each in (planes, center))
 
-            planes = planes.join(self._measure_curvature(centre, gap / 10))
-            near = self._minimise(planes, centre, gap, curved=True)
+            planes = planes.join(self._measure_curvature(center, gap / 10))
+            near = self._minimise(planes, center, gap, curved=True)
             shares = gap.new_tensor(_SHARES)[:, None, None]
             plans = torch.cat([self.plan[:, None].lerp(a[:, None], shares) for a in (near.plan, corner)], 1)
             trials = self._planes(self.start[:, None] + self._moves(plans) @ self.basis.T)
-            best = centre.join(trials).values.argmin(1, keepdim=True)
-            planes, centre = planes.join(trials), centre.join(trials).take(best)
+            best = center.join(trials).values.argmin(1, keepdim=True)
+            planes, center = planes.join(trials), center.join(trials).take(best)
             plans = torch.cat([self.plan[:, None], plans], 1)
             self.plan = plans.take_along_dim(best[..., None, None], 1)[:, 0]
         return found
@@ -185,10 +185,10 @@ class _Search:
             )
         return _Planes(points, values.view(points.shape[:2]), slopes.reshape(points.shape))
 
-    def _minimise(self, planes: _Planes, centre: _Planes, unit: Tensor, curved: bool = False) -> Solution:
+    def _minimise(self, planes: _Planes, center: _Planes, unit: Tensor, curved: bool = False) -> Solution:
         """Minimise the largest tangent plane, less the best value and in this unit, over the plans."""
         rises = (planes.slopes * (self.start[:, None] - planes.points)).sum(2) + (
-            planes.values - centre.values
+            planes.values - center.values
         )
         basis, offsets = planes.slopes @ self.basis / unit[:, None, None], rises / unit[:, None]
         if curved:
@@ -203,7 +203,7 @@ class _Search:
         gains = self.gains if self.left else zeros(len(self.gains), 1, motion.controls.size)
         basis, turned = basis @ axes, (axes.mT @ gains.flatten(1).to(axes)).unflatten(2, gains.shape[1:])
         limits = motion.limits_at(steps)[None].detach()
-        still = Motion(
+        stateless = Motion(
             zeros(steps + 1, 0, 0),
             zeros(steps + 1, 0),
             gains[:0],
@@ -212,16 +212,16 @@ class _Search:
             zeros(steps + 1) + 1,
         )
         program = Program(
-            still, Kind.SIMPLEX, zeros(count, 0), zeros(steps + 1, count), zeros(steps + 1), 1.0, False,
+            stateless, Kind.SIMPLEX, zeros(count, 0), zeros(steps + 1, count), zeros(steps + 1), 1.0, False,
             basis, turned, planes.values.shape[1],
         )  # fmt: skip
         return program.solution(offsets[:, :0], self.left, 1e-3, offsets)
 
-    def _note(
-        self, found: _Found, rows: Tensor, centre: _Planes, planes: _Planes, below: Solution, unit: Tensor
+    def _record_bounds(
+        self, found: _Found, rows: Tensor, center: _Planes, planes: _Planes, below: Solution, unit: Tensor
     ) -> None:
         """Record the best plan, and the new lower bound where it is better."""
-        upper, point, slope = (a[:, 0] for a in (centre.values, centre.points, centre.slopes))
+        upper, point, slope = (a[:, 0] for a in (center.values, center.points, center.slopes))
         # The size of the problem is the function's rise over a thousandth of the controls' range.
         probes = ((self.widths + self.start.abs()) / max(self.growth, 1000)).diag_embed()
         size = self.bundle.values(point[:, None] + torch.cat([probes, -probes], 1), self.left).amax(1) - upper
@@ -245,10 +245,10 @@ class _Search:
         found.weights[rows, :count] = below.weights[better]
         found.points[rows, :count] = planes.points.where(~flat[:, None, None], point[:, None])[better]
 
-    def _measure_curvature(self, centre: _Planes, rise: Tensor) -> _Planes:
+    def _measure_curvature(self, center: _Planes, rise: Tensor) -> _Planes:
         """Update `root` from the tangent planes where its quadratic has risen this far, and return them."""
         steps = torch.linalg.inv_ex(self.root)[0].mT * (2 * rise).sqrt()[:, None, None] @ self.basis.T
-        planes = self._planes(centre.points + torch.cat([steps, -steps], 1))
+        planes = self._planes(center.points + torch.cat([steps, -steps], 1))
         ratio = steps @ torch.sub(*planes.slopes.chunk(2, 1)).mT / (4 * rise[:, None, None])
         ratios, axes = torch.linalg.eigh((ratio + ratio.mT) / 2)
         self.root = (axes * ratios.abs().clamp(1e-2, 1e4).sqrt()[:, None]).mT @ self.root

@@ -23,6 +23,8 @@ _forks: list[None] = []
 _WORK = 2**29
 # Up to this much work for a point, a batch is faster with a point in each lane.
 _SMALL = 8000
+# Where the transitions, offsets, scalars and gains are among the tensors of a packed program.
+STEP_TENSORS = 0, 2, 3, 5
 
 if find_spec("hjtorch._minimax._solver"):
     from hjtorch._minimax import _solver
@@ -42,6 +44,7 @@ class Packed:
     def __init__(self, alternatives: Sequence[tuple[Program, int]]) -> None:
         self.lanes, self.count, self.alternatives = lanes, len(alternatives), alternatives
         self.lists: dict[bool, array] = {}
+        self.memory: list[tuple] = []  # What the lists point to, where the programs do not hold it.
         self.address = self._address(False)
         last, left = alternatives[-1]
         rank, _, size = last.gains.shape[-3:]

@@ -66,13 +66,12 @@ def least_value(A: Tensor, b: Tensor) -> Tensor:
     return -b.new_tensor(result.ineqlin.marginals) @ (A @ (scale * units * b.new_tensor(result.x[:-1])) - b)
 
 
-def normal_form(A: Tensor, b: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor] | None:
+def normal_form(A: Tensor, b: Tensor, center: Tensor, flat: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     """center, axes and normals with which the set is {center + axes w : normals w <= 1}. None if unbounded.
 
     The centre is the analytic one, so the normals sum to 0. The axes make their outer products sum to I.
-    There are as many axes as the set has dimensions.
+    There are as many axes as the set has dimensions. The search starts from the results of `inner_point`.
     """
-    center, flat = inner_point(A, b, name)
     rows, units = _scales(A, b)
     A, b, center = rows[:, None] * A * units, rows * b, center / units
     axes = torch.ones_like(center).diag()

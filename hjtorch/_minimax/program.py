@@ -113,9 +113,10 @@ class Program:
     def scalars(self) -> Tensor:
         """For each time, `Scalar` of csrc/control/program.h, [N + 1, 4 + n].
 
-        The terms that make up a value add up to at most reach + <magnitudes, |x|>. That bounds the rounding.
-        The problem's size is the target's if it is less than the terms, and at least a share of them. What
-        the terms owe to instability does not count towards that share.
+        These are the constant, the target's size, a share, the reach of the controls and the magnitudes. The
+        terms of a value sum to at most reach + <magnitudes, |x|>, which bounds its rounding. The tolerance is
+        relative to the target's size, clamped between that share of the sum and all of it. The share is a
+        thousandth, or less where unstable modes have enlarged the sum by more than that.
         """
         magnitudes = self.matrix.abs().amax(0) @ self.motion.transition.abs()
         reach = torch.ones_like(self.constant)

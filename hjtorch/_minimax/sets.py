@@ -148,10 +148,12 @@ def _ellipsoid(center: Tensor, matrix: Tensor, radii: Tensor | None) -> UnitSet 
 
 
 def _polytope(A: Tensor, b: Tensor, radii: Tensor | None, name: str, most_vertices: int) -> UnitSet | None:
+    # Which faces are flat is decided before the cut, since beside a large radius every side looks thin.
+    inside, flat = polytopes.inner_point(A, b, name)
     if radii is not None:
-        inside, identity = polytopes.inner_point(A, b, name)[0], torch.ones_like(radii).diag()
+        identity, flat = torch.ones_like(radii).diag(), nn.functional.pad(flat, (0, 2 * len(radii)))
         A, b = torch.cat([A, identity, -identity]), torch.cat([b, radii + inside, radii - inside])
-    if (form := polytopes.normal_form(A, b, name)) is None:
+    if (form := polytopes.normal_form(A, b, inside, flat)) is None:
         return None
     center, axes, normals = form
     if axes.shape[1] == 0:

@@ -25,6 +25,11 @@ class Target(NamedTuple):
     squared: bool = False  # Whether the function is half the square of that.
     widths: Tensor | None = None  # For a box, how far each row may move for its size, [m].
 
+    @property
+    def floor(self) -> float:
+        """A number that the function is nowhere below, which may be -infinity."""
+        return -float(self.size.detach()) if self.size > 0 or self.kind != Kind.SIMPLEX else -torch.inf
+
 
 def as_target(function: Any, dim: int, name: str) -> Target | None:
     """The function in this form, in float64 on the CPU, or None if it is not of a class that has one."""

@@ -22,6 +22,7 @@ from hjtorch.control._watch import Watch
 VALUE, TUBE, EARLIEST = range(3)  # What a search looks for.
 _ATTRIBUTES = "A", "B", "E", "disturbances", "horizon", "steps", "measured", "tolerance"
 _DIRECT_DTYPES = torch.float64, torch.float32
+_FEW_POINTS = 500  # For more than these at a time between two steps, new programs repay their cost.
 
 
 class ReachModule(ModuleWithSettings):
@@ -42,7 +43,7 @@ class ReachModule(ModuleWithSettings):
                 setattr(self, name, value)
         self.controls, self.disturbances, self.target = controls, disturbances, hold(target, "target")
         self.horizon, self.steps, self.measured, self.tolerance = horizon, steps, measured, tolerance
-        self._known: tuple[Watch, Problem] | None = None
+        self._cached: tuple[Watch, Problem] | None = None
         problem = self._current()
         for part in problem.functions:
             remedy = "Write a target of several convex parts as a convex.Union."
@@ -52,7 +53,7 @@ class ReachModule(ModuleWithSettings):
         return ", ".join(f"{name}={getattr(self, name)}" for name in (*self._restored_settings, "tolerance"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_known": None}
+        return super().__getstate__() | {"_cached": None}
 
     def _required_settings(self) -> dict[str, Any]:
         problem, parts = self._current(), enumerate(parts_of(self.target))
@@ -61,18 +62,18 @@ class ReachModule(ModuleWithSettings):
 
     def _current(self) -> Problem:
         """The problem that the module's tensors state now."""
-        known = self._known
-        if known is None or not known[0].unchanged():
+        cached = self._cached
+        if cached is None or not cached[0].unchanged():
             self._check_settings()
             with torch.inference_mode(False), torch.no_grad():
                 problem = Problem(self)
                 problem.moment(0.0)
                 functions = list(problem.varying.values())
-                known = self._known = (
+                cached = self._cached = (
                     Watch(self, _ATTRIBUTES, self._closed_over(problem), functions, problem.probe),
                     problem,
                 )
-        return known[1]
+        return cached[1]
 
     def _check_settings(self) -> None:
         self.horizon, self.tolerance = (
@@ -81,6 +82,7 @@ class ReachModule(ModuleWithSettings):
         )
         if not isinstance(self.steps, Integral) or self.steps < 1:
             raise ValueError(f"steps must be a whole number of at least 1, got {self.steps!r}.")
+        self.steps = int(self.steps)
         if not 1e-10 <= self.tolerance < 1:
             raise ValueError(f"tolerance must be at least 1e-10 and below 1, got {self.tolerance:g}.")
         if (self.E is None) != (self.disturbances is None) or self.measured and self.E is None:
@@ -106,8 +108,8 @@ class ReachModule(ModuleWithSettings):
             return self._columns(problem, x, t, search, UPPER, None)
         if not isinstance(t := _as_number(t), float) or not isinstance(x, Tensor):
             return self._at_times(partial(self._value, search=search), x, t, record=True)
-        assert self._known
-        watch = self._known[0]
+        assert self._cached
+        watch = self._cached[0]
         tensors = [tensor for tensor in watch.tensors if tensor.requires_grad]
         if problem.functions or problem.varying:
             tensors = list(dict.fromkeys(tensors + self._closed_over(problem)))
@@ -129,7 +131,9 @@ class ReachModule(ModuleWithSettings):
         t = _as_number(t)
         if type(x) is Tensor and x.is_cpu and x.dtype in _DIRECT_DTYPES and isinstance(t, float):
             found, shape = problem.at_step(t) if search == VALUE else problem.tubes.get(t), x.shape
-            packed = found and found[0].packed
+            packed = found and found.alternatives.packed
+            if not found and search == VALUE and x.numel() <= _FEW_POINTS * problem.dim:
+                packed = problem.between_steps(t)
             if packed and shape and shape[-1] == problem.dim and x.is_contiguous() and not x.is_neg():
                 results = x.new_empty(size=(*shape[:-1], count) if count else shape[:-1])
                 points = x.numel() // problem.dim

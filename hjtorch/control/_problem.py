@@ -1,6 +1,7 @@
 """All that is computed from a `Reach` module's tensors, for as long as they keep their values."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from hjtorch import convex
+from hjtorch._minimax.cpp import Packed
+from hjtorch._minimax.first_step import FirstStep
 from hjtorch._minimax.search import Alternatives
 from hjtorch._minimax.sets import UnitSet, unit_set
 from hjtorch._minimax.targets import Target, as_target
@@ -41,10 +44,11 @@ def parts_of(target: Any) -> list[Any]:
 class Problem:
     """Builds schedules when they are first needed. Their tensors have a graph if autograd is on then."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, sources: Sequence[Tensor] = ()) -> None:
+        """`sources` are the tensors in which the problem will be differentiated."""
         self.horizon, self.count = module.horizon, module.steps
         coefficients = {name: getattr(module, name) for name in "ABE" if getattr(module, name) is not None}
-        self.dynamics = Dynamics(coefficients, self.horizon)
+        self.dynamics = Dynamics(coefficients, self.horizon, sources)
         self.dim, self.inputs = self.dynamics.shapes["B"]
         disturbances = self._disturbances(module)
         controls: Any = unit_set(module.controls, self.inputs, "controls")
@@ -58,8 +62,9 @@ class Problem:
         self.functions = [target for target in targets if not isinstance(target, Target)]
         self.varying = {name: value for name, value in coefficients.items() if not isinstance(value, Tensor)}
         self.probe = self.dynamics.time + self.horizon / math.e  # The time at which those are compared.
-        self.numbers = len(targets) * (self.dim + self.inputs) * self.dim * 3
-        self.faces = (
+        # How many numbers a schedule holds.
+        self._per_step = len(targets) * (self.dim + self.inputs) * self.dim * 3
+        self._per_pair_of_steps = (
             len(targets) * 8 * controls.faces if disturbances and isinstance(controls, UnitSet) else 0
         )
         self._check_size(1)
@@ -80,6 +85,7 @@ class Problem:
         self._on_grid: dict[int, Schedule] = {}
         self._off_grid: tuple[float, dict[int, Schedule]] = math.nan, {}
         self._moments: dict[float, Moment] = {}
+        self._first_steps: dict[int, FirstStep] = {}
         self.tubes: dict[float, Horizons] = {}
 
     def _disturbances(self, module: Any) -> UnitSet | None:
@@ -100,7 +106,8 @@ class Problem:
         return found
 
     def _check_size(self, schedules: int) -> None:
-        if (numbers := schedules * self.count * (self.numbers + self.faces * self.count)) > _MOST_NUMBERS:
+        numbers = schedules * self.count * (self._per_step + self._per_pair_of_steps * self.count)
+        if numbers > _MOST_NUMBERS:
             raise ValueError(
                 f"steps must be few enough for the matrices to fit in {_MOST_NUMBERS // 2**27} GB, but "
                 f"{self.count} would need {numbers / 2**27:.0f} GB. Use fewer steps."
@@ -130,6 +137,17 @@ class Problem:
             if len(self._moments) < _MOST_CACHED:
                 self._moments[t] = found
         return found
+
+    @torch.no_grad()
+    def between_steps(self, t: float) -> Packed | None:
+        """The same for the C++ solver alone, at a t inside a step. None unless only that step differs."""
+        first = self.locate(t)[0]
+        if first not in self._first_steps:
+            packed = self.moment(self.times[first]).alternatives.packed
+            if not packed or self.setting.disturbances or self.count == 1:
+                return None
+            self._first_steps[first] = FirstStep(packed)
+        return self._first_steps[first].replaced_by(self.dynamics.step(t, self.times[first + 1]))
 
     def horizons(self, t: float) -> Horizons:
         """The tube's problems at time t."""

@@ -67,7 +67,7 @@ class Reach(ReachModule):
         """Proved bounds on the best that any control can guarantee. The upper one is V.
 
         Without disturbances they agree to the tolerance. With them, `worst_disturbances` forces the lower
-        one. For unbounded controls, that holds up to a hundred times the controls that V may use.
+        one. For unbounded controls, the lower one holds as far as float64 can resolve their effect.
         """
         problem = self._current()
         upper, lower = self._columns(problem, x, t, VALUE, UPPER, LOWER + 1).unbind(-1)

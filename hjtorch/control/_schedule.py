@@ -29,7 +29,7 @@ class Setting(NamedTuple):
     targets: list[Any]  # For each part of the target, a `Target` or a function.
     measured: bool
     extent: Tensor  # [n]: a typical size of each state, for a target that shows none.
-    rate: float  # Of the growth of the least stable mode, or 0.
+    growth_rate: float  # Of the least stable mode, or 0 if none grows.
 
 
 class Schedule:
@@ -43,7 +43,7 @@ class Schedule:
         self.setting, self.steps, self.lengths = setting, steps, lengths
         dim = steps.shape[1]
         self.transition = transitions(steps)
-        self.growth = (setting.rate * pad(lengths.flip(0).cumsum(0), (1, 0))).exp()
+        self.growth = (setting.growth_rate * pad(lengths.flip(0).cumsum(0), (1, 0))).exp()
         # From here on, steps are counted back from the horizon.
         self.local = steps.flip(0)[..., dim:]
         self.effects = self.transition[:-1] @ self.local
@@ -59,7 +59,7 @@ class Schedule:
             self.nominal = [_problem(motion, target) for target in setting.targets]
         self.guaranteed = [[problem] for problem in self.nominal]
         if isinstance(controls, UnitSet) and disturbances:
-            self.game = self._play(motion, disturbances)
+            self.game = self._build_game(motion, disturbances)
 
     def states(self, x: Tensor, controls: Tensor) -> Tensor:
         """The path [..., S + 1, n] from x under the last S steps' controls and the central disturbance."""
@@ -112,11 +112,12 @@ class Schedule:
                 return end.abs().amax(1)
             return (end @ target.matrix.T.to(x) + target.offset.to(x)).abs().amax(1)
 
+        floor = target.floor if isinstance(target, Target) else -torch.inf
         return Unbounded(
-            cache(lambda radius: _problem(self._motion(cut(radius / strength)), target)), distance
+            cache(lambda radius: _problem(self._motion(cut(radius / strength)), target)), distance, floor
         )
 
-    def _play(self, motion: Motion, disturbances: UnitSet) -> Game:
+    def _build_game(self, motion: Motion, disturbances: UnitSet) -> Game:
         noises = self.effects[..., self.inputs :] @ disturbances.axes
         game = Game(
             motion.controls, disturbances, motion.effects.transpose(0, 1), noises, self.setting.measured
@@ -128,7 +129,7 @@ class Schedule:
         for part, (target, nominal) in enumerate(zip(self.setting.targets, self.nominal, strict=True)):
             strategies = common + game.regulators(self._metric(target, game))
             motions = [motion] + [tightened(limits=strategy.limits) for strategy in strategies[1:]]
-            problems = map(partial(_against, game, target, nominal), motions, strategies)
+            problems = map(partial(_under_strategy, game, target, nominal), motions, strategies)
             usable = [(problem, each) for problem, each in zip(problems, strategies, strict=True) if problem]
             self.guaranteed[part] = [problem for problem, _ in usable]
             self._immediate += [strategy.immediate for _, strategy in usable]
@@ -178,7 +179,9 @@ def _problem(motion: Motion, target: Any) -> Solvable:
     )  # fmt: skip
 
 
-def _against(game: Game, target: Any, nominal: Any, motion: Motion, strategy: Strategy) -> Solvable | None:
+def _under_strategy(
+    game: Game, target: Any, nominal: Any, motion: Motion, strategy: Strategy
+) -> Solvable | None:
     """The nominal problem with a strategy's limits, and its target raised. None if that is too large."""
     if isinstance(target, Target):
         offset, constant = game.raised(target, strategy.remainders)

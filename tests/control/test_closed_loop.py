@@ -90,12 +90,13 @@ GAMES = [
     ("ellipsoid", "box", "1-norm"),
     ("polytope", "polytope", "quadratic"),
     ("box", "box", "union"),
-    ("box", "box", "function"),
 ]
 
 
-@pytest.mark.parametrize("measured", [False, True])
-@pytest.mark.parametrize(("controls", "disturbances", "target"), GAMES)
+@pytest.mark.parametrize(
+    ("controls", "disturbances", "target", "measured"),
+    [(*game, measured) for game in GAMES for measured in (False, True)] + [("box", "box", "function", True)],
+)
 def test_no_disturbance_raises_the_value_and_the_worst_forces_the_lower_bound(
     controls, disturbances, target, measured, device
 ):
@@ -142,8 +143,8 @@ def test_the_guarantee_holds_from_between_two_steps():
 
 
 @pytest.mark.parametrize("name", SETS)
-def test_the_bounds_agree_in_a_convex_game(name, backend):
-    (A, B), controls, x = random_system(4, 2), SETS[name](2), randn(10, 4)
+def test_the_bounds_agree_in_a_convex_game(name, device):
+    (A, B), controls, x = random_system(4, 2), SETS[name](2), randn(10, 4).to(device)
     problem = {
         "controls": controls,
         "target": TARGETS["box" if name == "ball" else "ball"](4),

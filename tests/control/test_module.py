@@ -4,8 +4,10 @@ import copy
 import io
 import math
 import multiprocessing
+import types
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -143,8 +145,64 @@ def test_no_change_leaves_a_stale_result(device):
         V(x)
 
 
+GAINS = {"early": 1.0}
+
+
+class Plant:
+    __slots__ = "gain", "state"
+
+    def matrix(self, t):
+        return B * (self.gain if t < 0.2 else 1)
+
+
+def test_a_change_in_a_function_of_t_is_seen_at_whatever_time_it_acts(monkeypatch):
+    table, array, plant, x = torch.ones(2), np.ones(2), Plant(), tensor([3, 1])
+    plant.gain, plant.state, gain, calls = 1.0, 0, 1.0, []
+    settings, net = types.SimpleNamespace(gains=[1.0]), nn.Linear(1, 1)
+
+    def inputs(t):
+        calls.append(t)
+        early = table[0] * array[0] * gain * GAINS["early"] * settings.gains[0] * net(t[None]).exp()
+        return plant.matrix(t) * (early if t < 0.2 else 1)
+
+    def rebind():
+        nonlocal gain
+        gain = 0.9
+
+    V = docking(B=inputs, steps=1).requires_grad_(False)
+    for change in (
+        lambda: table.mul_(0.9),
+        lambda: array.fill(0.9),
+        rebind,
+        lambda: monkeypatch.setitem(GAINS, "early", 0.9),
+        lambda: settings.gains.insert(0, 0.9),
+        lambda: setattr(plant, "gain", 0.9),
+        lambda: net.bias.data.sub_(0.1),
+    ):
+        before = V(x)
+        change()
+        assert V(x) > before + 1e-4
+    assert V(x).item() == pytest.approx(docking(B=inputs, steps=1)(x).item())
+    # Neither the function's own log nor an attribute that it does not read causes a new integration.
+    plant.state, count = 1, len(calls)
+    V.control(x), V.control(x)
+    assert len(calls) <= count + 2
+
+
+def test_derivatives_reach_a_tensor_that_acts_only_at_some_times():
+    early, late = (tensor(1.0).requires_grad_() for _ in range(2))
+    V = docking(B=lambda t: B * (early if t < 0.5 else late), steps=1)
+    check_derivatives(lambda: V(tensor([3, 1])), [early, late])
+
+
+def test_matrices_may_be_sparse_or_views_of_arrays():
+    x = randn(3, 2)
+    for matrices in {"A": A.to_sparse()}, {"B": np.array([[1], [0]])[::-1]}:
+        assert torch.equal(docking(**matrices)(x), docking()(x))
+
+
 def test_saved_value_functions_load_or_name_the_difference():
-    V, x = docking(horizon=2.0, controls=convex.Box(-2, 1)), randn(5, 2)
+    V, x = docking(horizon=2.0, steps=np.int64(4), controls=convex.Box(-2, 1)), randn(5, 2)
     other = docking(steps=3)
     other.load_state_dict(V.state_dict())
     torch.save(V, file := io.BytesIO())
@@ -194,6 +252,8 @@ GUSTS = {"E": B, "disturbances": convex.Box(-0.1, 0.1)}
         (lambda: docking(A=lambda x: torch.stack([x[1], -x[0].sin()])), "Only linear dynamics"),
         (lambda: docking(A=lambda x: -x.sin()), "Only linear dynamics"),
         (lambda: docking(A=object()), "Only linear dynamics"),
+        (lambda: docking(A=A.numpy() * 1j), "A must be real"),
+        (lambda: docking(A=-1), r"pass \[\[a\]\]"),
         (lambda: docking(A=B), "A must be square"),
         (lambda: docking(B=B.T), "a row for each of the 2 states"),
         (lambda: docking(B=B[:, 0]), r"B\[:, None\]"),

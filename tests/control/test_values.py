@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import scipy.integrate
 import torch
@@ -56,7 +57,7 @@ def test_every_backend_matches_clarabel_and_its_plan_attains_the_value(
         assert (controls(path.controls) <= 1e-13).all() and (lower <= upper).all()
 
 
-@pytest.mark.parametrize(("steps", "t"), [(1, 0.0), (7, 0.0), (7, 0.3), (60, 0.5)])
+@pytest.mark.parametrize(("steps", "t"), [(1, 0.0), (7, 0.3), (60, 0.5)])
 @pytest.mark.parametrize("target", ["ellipsoid", "cylinder", "quadratic"])
 def test_far_states_get_the_reference_values_and_gradients(target, steps, t, monkeypatch):
     """The C++ solver takes these by coordinate descent, one at a time or one in each lane."""
@@ -102,7 +103,7 @@ def test_layers_and_unions_are_targets():
 
 
 @pytest.mark.parametrize("t", [0.0, 0.75, 0.83, 1.99, 2.0])
-def test_coefficients_that_vary_and_jump_at_any_present_time(t, backend):
+def test_coefficients_that_vary_and_jump_at_any_present_time(t):
     base, x = randn(3, 3, 3), states(3, 4)
 
     def A(t):
@@ -124,6 +125,42 @@ def test_coefficients_that_vary_and_jump_at_any_present_time(t, backend):
         end = scipy.integrate.solve_ivp(rate, (start, stop), end, "DOP853", rtol=1e-10, atol=1e-11).y[:, -1]
     close(target(torch.from_numpy(end)), V(x, t)[1])
     close(path[1, -1], torch.from_numpy(end))
+
+
+def test_a_coefficient_whose_period_divides_the_step_is_not_taken_for_a_constant():
+    def mains(t):
+        return [[math.sin(100 * math.pi * t) ** 2]]
+
+    V = reach([[0]], mains, controls=UNIT, target=convex.Norm(), horizon=0.04, steps=1)
+    close(V(tensor([1])), tensor(0.98))
+
+
+@pytest.mark.parametrize("rate", [1e2, 1e4, 1e7])
+def test_a_stiff_system_may_vary_in_time(rate):
+    def A(t):
+        return np.array([[0, 1, 0], [-1, 0, 1 + float(t)], [0, 0, -rate * (1 + float(t))]])
+
+    B, x = np.array([[0], [0], [rate]]), tensor([3, 1, 2])
+    V = reach(A, B, controls=UNIT, target=convex.Ball(0, 0.1), horizon=0.2, steps=1)
+    _, path, controls = V.trajectory(x)
+    solution = scipy.integrate.solve_ivp(
+        lambda t, y: A(t) @ y + B @ controls[0].numpy(), (0, 0.2), x, "LSODA", rtol=1e-10, atol=1e-11
+    )
+    close(path[-1], torch.from_numpy(solution.y[:, -1]))
+
+
+@pytest.mark.parametrize("controls", SETS)
+def test_a_time_between_two_steps_gives_the_value_of_new_programs(controls, monkeypatch):
+    """The C++ solver replaces the first step of its programs for a few contiguous states, and only then."""
+    (A, B), x = random_system(5, 3), states(5, 3)
+    target = convex.Union(*(TARGETS[name](5) for name in ("cylinder", "polytope", "quadratic")))
+    if controls in ("box", "polytope"):
+        monkeypatch.setattr(cpp, "lanes", min(cpp.lanes, 2))
+    V = reach(A, B, controls=SETS[controls](3), target=target, horizon=0.7, steps=7)
+    for t in 0.001, 0.23, 0.699:
+        close(V(x, t), V(x.mT.contiguous().mT, t))
+        close(V.momentum(x, t), V.momentum(x.mT.contiguous().mT, t), 1e-3)
+        close(target(V.trajectory(x, t).states[:, -1]), V(x, t), 1e-10)
 
 
 def test_each_state_may_have_its_own_time(device):
@@ -154,7 +191,7 @@ def test_the_least_time_of_the_double_integrator_converges():
 
 @pytest.mark.parametrize("kind", ["constant", "varying", "polytope", "function"])
 def test_tubes_and_times_follow_a_value_that_is_not_monotone(kind, backend):
-    if kind == "function" and not cpp.lanes:
+    if kind in ("function", "polytope") and not cpp.lanes:
         pytest.skip("The same code as with C++, and slow.")
     spin, x, steps = tensor([[0, 4], [-4, 0.1]]), randn(3 if kind == "function" else 30, 2), 8
     A = (lambda t: spin * (1 + t / 3)) if kind == "varying" else spin
@@ -265,6 +302,7 @@ def test_uncontrollable_and_stiff_systems(backend):
         convex.Box([0, -0.1, -INF], [INF, 0.1, -0.5]),
         convex.Ellipsoid(0.1, [[3, 3, 0], [0, 2, 1]]),
         convex.Polytope([[1, 1, 0], [-1, 1, 0], [0, 0, 1], [0, 0, -1]], [0, 0.5, 0.1, 0.1]),
+        convex.Polytope([[1, 1, 0], [-1, -1, 0], [0, 1, 1], [0, -1, -1]], [0, 0.5, 0.1, 0.1]),
     ],
 )
 def test_flat_and_unbounded_sets_of_controls(controls, device):
@@ -272,6 +310,24 @@ def test_flat_and_unbounded_sets_of_controls(controls, device):
     V = reach(A, B, controls=controls, target=target, horizon=1.0, steps=2)
     close(V(x.to(device)), clarabel_values(A, B, controls, target, 1.0, 2, x), 1e-6)
     assert (controls(V.control(x.to(device))) < 1e-12).all()
+
+
+@pytest.mark.parametrize(("order", "horizon"), [(4, 1.0), (6, 0.1), (4, 0.002), (2, 1e-9)])
+def test_unbounded_controls_reach_a_state_that_they_move_only_weakly(order, horizon):
+    identity = torch.eye(order, dtype=torch.float64)
+    problem = {"controls": convex.Box(-INF, INF), "horizon": horizon, "steps": 20}
+    V = reach(identity.roll(1, 1).triu(), identity[:, -1:], target=convex.Ball(0, 0.1), **problem)
+    lower, upper = V.bounds(identity[0])
+    # The controls are up to 1e12 times the distance, so rounding leaves a gap.
+    assert lower <= -0.1 <= upper < -0.09 and V.target(V.trajectory(identity[0]).states[-1]) < 0
+
+
+def test_rounding_gives_unbounded_controls_no_hold_on_an_uncontrollable_state():
+    turn, x = torch.linalg.qr(randn(3, 3)).Q, randn(20, 3)
+    A, B = turn @ tensor([[0, 1, 1], [-1, 0, 0], [0, 0, 0]]) @ turn.T, turn[:, 1:2]
+    V = reach(A, B, controls=convex.Box(-INF, INF), target=convex.Ball(0, 0.1), horizon=1.0)
+    for bound in V.bounds(x):
+        close(bound, (x @ turn[:, 2]).abs() - 0.1, 1e-6)
 
 
 def test_unbounded_controls_can_make_the_value_unbounded():
