@@ -1,17 +1,20 @@
 """The variables that a Python function can read, so that a change in it is seen without calling it."""
 
 import dis
+import os
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep
 # Attributes that Python and torch read without the user's code naming them.
 _IMPLICIT = "__call__", "__getitem__", "forward", "training", "_parameters", "_buffers", "_modules"
 
@@ -47,7 +50,7 @@ class Variables:
             self.readers.append(value.tobytes)
         elif isinstance(value, tuple):
             self._pending += value
-        elif isinstance(value, list | dict):
+        elif isinstance(value, list | deque | dict):
             self._follow(value.values() if isinstance(value, dict) else value)
         elif isinstance(value, CellType):
             self._follow_one(partial(_contents, value))
@@ -70,7 +73,7 @@ class Variables:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._pending += function.__closure__, function.__defaults__, function.__kwdefaults__
-        if function.__code__.co_filename.startswith(_INSTALLED):
+        if _in_library(function.__code__.co_filename):
             return
         for operation, name in set(_names_read(function.__code__)):
             if operation == "LOAD_GLOBAL":
@@ -104,7 +107,11 @@ def _installed(value: ModuleType | type) -> bool:
     """Whether a module or a class comes with Python or with an installed package."""
     name = value.__name__ if isinstance(value, ModuleType) else value.__module__
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name in sys.builtin_module_names or file.startswith(_INSTALLED)
+    return name in sys.builtin_module_names or _in_library(file)
+
+
+def _in_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
 
 
 def _names_read(code: CodeType) -> Iterator[tuple[str, str]]:

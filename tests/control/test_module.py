@@ -189,6 +189,25 @@ def test_a_change_in_a_function_of_t_is_seen_at_whatever_time_it_acts(monkeypatc
     assert len(calls) <= count + 2
 
 
+def test_a_function_of_t_may_read_the_module_that_holds_the_value():
+    class Planner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gains, self.calls = nn.Parameter(tensor([1, 1])), 0
+            self.value = docking(B=lambda t: self.inputs(t), steps=2)
+
+        def inputs(self, t):
+            self.calls += 1
+            return B * self.gains[int(t > 0.5)]
+
+    planner, x = Planner(), tensor([3, 1])
+    check_derivatives(lambda: planner.value(x), [planner.gains])
+    planner.value.control(x)
+    count = planner.calls
+    planner.value.control(x)
+    assert planner.calls == count + 1
+
+
 def test_derivatives_reach_a_tensor_that_acts_only_at_some_times():
     early, late = (tensor(1.0).requires_grad_() for _ in range(2))
     V = docking(B=lambda t: B * (early if t < 0.5 else late), steps=1)
