@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._ops.inputs import accumulator, check_eps, check_neurons
 from hjtorch._ops.layer import evaluate
 
@@ -141,11 +140,10 @@ class MaxPlusHJ(_AffineHJ):
         return evaluate("winners", x, self.p, self.gamma, t, self.theta, None)[1]
 
 
-class _SmoothHJ(_AffineHJ, ModuleWithSettings):
+class _SmoothHJ(_AffineHJ):
     """Adds eps: a float, or with `learn_eps` the exponential of the parameter `log_eps`."""
 
     log_eps: nn.Parameter | None
-    _restored_settings = ("_eps",)
 
     def _set_eps(self, eps: float | Tensor, learn_eps: bool) -> None:
         if isinstance(eps, nn.Parameter) and not learn_eps:
@@ -172,9 +170,14 @@ class _SmoothHJ(_AffineHJ, ModuleWithSettings):
         if self.log_eps is not None:
             nn.init.constant_(self.log_eps, math.log(self._eps))
 
-    def _add_settings_hook(self) -> None:
-        self.register_load_state_dict_pre_hook(_load_bare_eps)
-        super()._add_settings_hook()
+    def get_extra_state(self) -> Tensor:
+        """eps itself, in float64. So an average of state dicts averages eps, as it does the weights."""
+        return torch.tensor(self._eps, dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Restore eps. If `state` is this layer's own eps after a cast, the exact value stays."""
+        if not self.get_extra_state().to(state).equal(state):
+            self._eps = _eps_as_float(state)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -277,10 +280,3 @@ class ViscousHJ(_SmoothHJ):
 
 def _eps_as_float(eps: float | Tensor) -> float:
     return check_eps(eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps)
-
-
-def _load_bare_eps(layer: _SmoothHJ, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """hjtorch 0.1 saved eps itself in place of the settings. Modules saved whole refer to this by name."""
-    key = f"{prefix}_extra_state"
-    if state_dict.get(key) is not None and state_dict[key].ndim == 0:
-        layer._eps = _eps_as_float(state_dict.pop(key))

@@ -150,9 +150,20 @@ def test_copies_and_saved_state_compute_the_same(build, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("eps", [0.3, 1e-9])
 def test_a_state_dict_in_16_bits_keeps_eps(dtype, eps):
-    saved, loaded = LogSumExpHJ(2, 3, eps=eps).half(), LogSumExpHJ(2, 3, eps=1.0)
+    saved, loaded = LogSumExpHJ(2, 3, eps=eps).to(dtype), LogSumExpHJ(2, 3, eps=1.0)
+    loaded.load_state_dict(saved.state_dict())
+    assert loaded.eps == eps
     loaded.load_state_dict({name: a.to(dtype) for name, a in saved.state_dict().items()})
     assert loaded.eps == eps
+
+
+@pytest.mark.parametrize(("learn_eps", "mean"), [(False, 0.25), (True, 0.2)])
+def test_an_average_of_state_dicts_averages_eps(learn_eps, mean):
+    first, second, loaded = (LogSumExpHJ(2, 3, eps=eps, learn_eps=learn_eps) for eps in (0.1, 0.4, 1.0))
+    loaded.load_state_dict(
+        {name: a.lerp(second.state_dict()[name], 0.5) for name, a in first.state_dict().items()}
+    )
+    assert torch.as_tensor(loaded.eps).item() == pytest.approx(mean)
 
 
 def test_a_state_dict_of_the_first_release_restores_eps():
