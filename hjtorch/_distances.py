@@ -10,6 +10,7 @@ Throughout, x is [B, n], t is [B, 1] or [1, 1], the sites u are [m, n], and a is
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from hjtorch._ops.layer import evaluate
 
 # A point is computed again if `far` is more than this many times the terms of its lowest branch.
 _CANCELLATION = {torch.float32: 4, torch.float64: 1e8}
+# The centre is chosen from at most this many sites, except in a graph, which must serve any number.
+_SAMPLE = 256
 # In up to this many dimensions most points lie so near a site that a search in float32 would be wasted.
 _FEW_DIMENSIONS = 16
 # With at most this many numbers in all differences x - u_i, computing them all beats the fused search.
@@ -38,20 +41,44 @@ def lowest_site(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> Tensor:
     x, t, u, a = (part.detach() for part in (x, t, u, a))
     if readable(x) and x.numel() * len(u) <= FEW_DIFFERENCES:
         return _search_directly(x, t, u, a)
+    # A NaN in a site spoils every score. That site then wins, so that the value shows it.
+    u, a = _move_ignored_sites(u, a)
+    spoiled, first = a.isnan().max(0)
     if x.shape[1] > _FEW_DIMENSIONS and x.dtype == torch.float32 and readable(x):
         index = _search(x, t, u, a)
     else:
         index = _search(*map(in_float64, (x, t, u, a))).to(x.device)
-    # A NaN in a site spoils every score. That site then wins, so that the value shows it.
-    spoiled, first = (a.isnan() | ~u.isfinite().all(1)).max(0)
     return first.where(spoiled, index)
+
+
+def _move_ignored_sites(u: Tensor, a: Tensor) -> tuple[Tensor, Tensor]:
+    """The same branches, with every site whose branch is infinite or NaN moved onto an ordinary one.
+
+    Such sites are often padding, and may lie anywhere. They must not shift the centre or overflow a score.
+    """
+    extent = u.detach().abs().amax(1)
+    a = a + extent.where(~extent.isfinite(), 0)
+    ordinary = a < math.inf
+    if readable(u) and ordinary.all():
+        return u, a
+    return u.where(ordinary[:, None], u.detach().index_select(0, a.argmin()[None]).nan_to_num(0, 0, 0)), a
+
+
+def _centre(u: Tensor) -> Tensor:
+    """In each column, the coordinate of a site that is nearest to the mean.
+
+    Unlike the mean, it stays among the sites if a few are outliers. And for sites on a grid the differences
+    from it are exact, so that equal distances give equal scores.
+    """
+    some = u.detach()[:: len(u) // _SAMPLE + 1 if readable(u) else 1]
+    return some.gather(0, (some - some.mean(0)).abs().min(0, keepdim=True).indices)[0]
 
 
 def _cost(x: Tensor, t: Tensor, u: Tensor, index: Tensor) -> Tensor:
     return (x - u.index_select(0, index)).square().sum(1) / (2 * t[:, 0])
 
 
-def _some(t: Tensor, rows: Tensor) -> Tensor:
+def _some(t: Tensor, rows: Tensor | slice) -> Tensor:
     """The times of some points. One time stays one, so that the kernels need no column for it."""
     return t if len(t) == 1 else t[rows]
 
@@ -64,17 +91,28 @@ def _search_directly(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> Tensor:
 
 
 def _search(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> Tensor:
-    centre = u.mean(0)
-    layer = _as_layer(x, t, u, a, centre)
-    score, index = evaluate("winners", *layer, None)
+    centre = _centre(u)
+    points, sites = x - centre, u - centre
+    theta = a.nan_to_num(0, 0, 0)  # The kernels expect infinities in gamma.
+    gamma, times = (
+        sites.square().sum(1) / 2 + (a - theta),
+        t.nan_to_num(posinf=torch.finfo(t.dtype).max ** 0.5),
+    )
+
+    def scores(quantity: str, rows: Tensor | slice, eps: float | None) -> Any:
+        """These are t times those of `_about`, so that no division rounds the points."""
+        return evaluate(quantity, points[rows], sites, gamma, _some(times, rows)[:, 0], theta, eps)
+
+    score, index = scores("winners", slice(None), None)
     if not readable(x):
         return index
-    far, limit = torch.linalg.vector_norm(layer[0], dim=1).square_().mul_(t[:, 0] / 2), _CANCELLATION[x.dtype]
+    far, limit = torch.linalg.vector_norm(points, dim=1).square_().div_(2), _CANCELLATION[x.dtype]
     rows = (~(far < (far - score).abs_().mul_(limit))).nonzero()[:, 0]  # These include any overflow.
     if len(rows):
         # A branch may also be near 0 because its own two terms cancel, or because the point lies on its site.
         cost, height = _cost(x[rows], _some(t, rows), u, index[rows]), a[index[rows]]
-        cancels = (far[rows] > limit * (cost + height.abs())) & (cost + height > a.min())
+        size = (cost + height.abs()) * _some(times, rows)[:, 0]
+        cancels = (far[rows] > limit * size) & (cost + height > a.min())
         finite = (far - score)[rows].isfinite()
         rows = rows[cancels | ~finite if x.dtype == torch.float32 else cancels & finite]
     if len(rows) and x.dtype == torch.float32:
@@ -83,7 +121,7 @@ def _search(x: Tensor, t: Tensor, u: Tensor, a: Tensor) -> Tensor:
         # The winner is in doubt only if another score is within the rounding error. With that error as eps,
         # such a score lifts the soft maximum above the hard one.
         error = 64 * (4 + math.sqrt(x.shape[1])) * torch.finfo(x.dtype).eps * far[rows].max().item()
-        smooth = evaluate("value", *_as_layer(x[rows], _some(t, rows), u, a, centre), error)
+        smooth = scores("value", rows, error)
         rows = rows[~(smooth - score[rows] < error / 4)]
         index[rows] = _search_directly(x[rows], _some(t, rows), u, a)
     return index
@@ -95,11 +133,14 @@ def soft_minimum(quantity: str, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps:
     Or the "value", "momentum", "time_derivative" or "laplacian" of the Cole-Hopf net, which adds
     (eps n / 2) log t to that.
     """
-    centre = u.detach().mean(0)
+    u, a = _move_ignored_sites(u, a)
+    centre = _centre(u)
     if not readable(x):
         return _about(centre, quantity, x, t, u, a, eps)
     smoothing = eps.item() if isinstance(eps, Tensor) else eps
-    groups = list(_groups(centre, x.detach(), t.detach(), u.detach(), a.detach(), smoothing))
+    # A derivative in t brings a factor of `far`, so the second one loses twice as many digits as the value.
+    limit = _CANCELLATION[torch.float64] ** (0.5 if t.requires_grad else 1)
+    groups = list(_groups(centre, x.detach(), t.detach(), u.detach(), a.detach(), smoothing, limit))
     if not groups:
         return _about(centre, quantity, x, t, u, a, eps)
     order = torch.cat([rows for _, rows, _ in groups])
@@ -112,13 +153,13 @@ def soft_minimum(quantity: str, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps:
 
 
 def _groups(
-    centre: Tensor, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps: float
+    centre: Tensor, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps: float, limit: float
 ) -> Iterator[tuple[Tensor, Tensor, Tensor | slice]]:
     """Centres, each with the rows of x that do not cancel about it, and the sites that matter to those.
 
     There are none if `centre` serves all points.
     """
-    limit, times = _CANCELLATION[torch.float64], t[:, 0].expand(len(x))
+    times = t[:, 0].expand(len(x))
     squares = (x - centre).square_().sum(1)
     if not (eps > 0 and (squares > 2 * limit * eps * times).any()):
         return
@@ -145,25 +186,19 @@ def _groups(
         )
 
 
-def _as_layer(
-    x: Tensor, t: Tensor, u: Tensor, a: Tensor, centre: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """(x, p, gamma, t, theta) of a layer whose scores are |x - centre|^2 / (2 t) less the branches."""
-    sites = u - centre
-    return (x - centre) / t, sites, a, t[:, 0].reciprocal(), sites.square().sum(1) / 2
-
-
 def _about(
     centre: Tensor, quantity: str, x: Tensor, t: Tensor, u: Tensor, a: Tensor, eps: float | Tensor
 ) -> Tensor:
-    layer = _as_layer(x, t, u, a, centre)
-    velocity, time, dim = layer[0], t[:, 0], x.shape[1]
+    """The quantity from a layer whose scores are |x - centre|^2 / (2 t) less the branches."""
+    points, sites, time, dim = x - centre, u - centre, t[:, 0], x.shape[1]
+    velocity = points / t
+    layer = velocity, sites, a, time.reciprocal(), sites.square().sum(1) / 2
 
     def fused(quantity: str) -> Tensor:
         return evaluate(quantity, *layer, eps)
 
     if quantity in ("minimum", "value"):
-        value = time * velocity.square().sum(1) / 2 - fused("value")
+        value = (points * velocity).sum(1) / 2 - fused("value")
         return value if quantity == "minimum" else value + eps * dim / 2 * time.log()
     if quantity == "momentum":
         return velocity - fused("momentum") / t

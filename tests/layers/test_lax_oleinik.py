@@ -76,6 +76,52 @@ def test_float32_is_as_accurate_as_direct_differences(device, place, dim, smooth
     assert ((found[0] - exact[0]).abs() <= 3e-7 * (exact[0].abs() + size)).all()
 
 
+@pytest.mark.parametrize("dim", [2, 20])
+def test_second_derivatives_in_time_between_distant_clusters(device, dim):
+    x, u = (torch.randn(150, dim) + 3e3 * (torch.arange(150) % 3)[:, None]).to(device).split([60, 90])
+
+    def second(function, dtype):
+        points, t = x.to(dtype).requires_grad_(), torch.ones_like(x[:, 0], dtype=dtype).requires_grad_()
+        value = function(points, u.to(dtype), torch.zeros_like(u[:, 0]), t=t, eps=1.0)
+        (first,) = torch.autograd.grad(value.sum(), t, create_graph=True)
+        return torch.autograd.grad(first.sum(), (points, t))
+
+    for found, expected in zip(
+        second(lax_oleinik, torch.float32), second(direct, torch.float64), strict=True
+    ):
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("eps", [0.0, 0.3])
+@pytest.mark.parametrize(
+    ("place", "height", "count"),
+    [(1e30, math.inf, 20), (math.inf, math.inf, 20), (math.inf, 0, 20), (1e12, 0, 1)],
+)
+def test_padding_and_outliers_change_nothing(device, eps, place, height, count):
+    x, u, a = (torch.randn(shape, device=device) for shape in ((40, 3), (30, 3), (30,)))
+    u[:count], a[:count] = place, height
+    expected = direct(x.double(), u[count:].double(), a[count:].double(), 0.5, eps)
+    assert_close(torch.vmap(lambda x: lax_oleinik(x, u, a, t=0.5, eps=eps))(x), expected)
+    value = lax_oleinik(x, u.requires_grad_(), a, t=0.5, eps=eps)
+    assert_close(value, expected)
+    assert not torch.autograd.grad(value.sum(), u)[0][:count].any()
+
+
+@pytest.mark.parametrize("dim", [2, 20])
+def test_on_a_grid_the_lowest_index_wins_a_tie(device, dim):
+    x, u = (
+        1000 + torch.randint(3, (count, dim), device=device) / step for count, step in ((300, 2), (47, 1))
+    )
+    index = lax_oleinik(x, u, 0 * u[:, 0], t=0.3, return_indices=True)[1]
+    assert torch.equal(index, branches(x, u, 0, 0.5).argmin(1))
+
+
+@pytest.mark.parametrize("eps", [0.0, 0.3])
+def test_an_infinite_time_leaves_only_the_heights(device, eps):
+    x, u, a = (torch.randn(shape, device=device) for shape in ((40, 3), (30, 3), (30,)))
+    assert_close(lax_oleinik(x, u, a, t=math.inf, eps=eps), direct(x, u, a, math.inf, eps))
+
+
 @pytest.mark.parametrize("eps", [0.0, 1e-13])
 @pytest.mark.parametrize("dim", [2, 20])
 def test_sites_too_close_together_for_float64_scores(device, dim, eps):
