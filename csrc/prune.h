@@ -171,30 +171,35 @@ class Pruner {
 
   // Estimates the cost from a few boxes of the size that the halving would reach.
   bool is_faster(const Layer& layer, Team team) const {
-    constexpr Size kSample = 16, kBoxes = 4, kLeaf = 128;
+    // Boxes differ widely in what they keep, so a call that has many leaves can afford to try more of them.
+    constexpr Size kMostBoxes = 24, kPointsPerBox = 4, kLeaf = 128;
+    const Size count = least(most(layer.points * width_ / (6000 * team.size), 4), kMostBoxes);
+    const Size sampled = kPointsPerBox * count;
     if (!neurons_are_safe(layer)) return false;
     const double levels = std::log2(double(layer.points) / ranges(layer, team) / kLeaf);
-    Box boxes[kBoxes];
+    Box boxes[kMostBoxes];
     for (Size k = 0; k < width_; ++k) {
-      Real sample[kSample];
-      for (Size j = 0; j < kSample; ++j) {
-        const Size b = sample_position(j, kSample, layer.points);
+      Real sample[kPointsPerBox * kMostBoxes];
+      for (Size j = 0; j < sampled; ++j) {
+        const Size b = sample_position(j, sampled, layer.points);
         const Real v = k < layer.dim ? layer.x[b * layer.dim + k] : -layer.t[b * layer.times + k - layer.dim];
         sample[j] = std::fabs(v) < kSafeSize ? v : 0;
       }
-      for (Size j = 0; j < kBoxes; ++j) boxes[j].centre[k] = sample[j * kSample / kBoxes];
-      std::sort(sample, sample + kSample);
-      const Real radius =
-          1.2 * (sample[3 * kSample / 4] - sample[kSample / 4 - 1]) * std::exp2(-levels / width_);
+      for (Size j = 0; j < count; ++j) boxes[j].centre[k] = sample[j * kPointsPerBox];
+      std::sort(sample, sample + sampled);
+      // Where a coordinate is halved only once or twice, the boxes reach into its tails.
+      const Real range = sample[sampled - 1 - sampled / 16] - sample[sampled / 16];
+      const Real radius = 0.75 * range * std::exp2(-levels / width_);
       for (Box& box : boxes) box.radius[k] = radius;
     }
     Buffer<> storage(all_.rows * all_.stride);
     Table kept{storage, all_.rows, all_.stride, 0};
     double left = 0;
-    for (const Box& box : boxes) filter_neurons(all_, box, cut_, kept), left += double(kept.count) / kBoxes;
-    const double box_cycles = (2 * PruneCosts::kBox + 4 * left * costs_.filter) / kLeaf;
+    for (Size j = 0; j < count; ++j)
+      filter_neurons(all_, boxes[j], cut_, kept), left += double(kept.count) / count;
+    const double box_cycles = (2 * PruneCosts::kBox + 10 * left * costs_.filter) / kLeaf;
     return PruneCosts::kPoint + levels * costs_.halve + box_cycles + left * costs_.score <
-           0.8 * all_.count * costs_.score;
+           0.9 * all_.count * costs_.score;
   }
 
   void forward(const Layer& layer) const {

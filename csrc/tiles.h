@@ -114,28 +114,43 @@ inline void sum_products(const Real* gamma, const Product* products, int count, 
                         a->stride, least(kTileDepth, a->depth - k));
 }
 
+// What a search for the largest score records of its place: nothing, its neuron, or its register tile's
+// first.
+enum Locate { kNothing, kNeuron, kFirstOfGroup };
+
 // The largest of some scores, for one vector of points.
 struct Largest {
   Vec score = splat(-kInfinity), nan{};
   Ints index{};  // Of the first that equals it, if `take` was asked to locate it.
 
   // Takes in the scores at(0) to at(Count - 1), whose indices start at `first`.
-  template <int Count, bool Locate = false, class At>
+  template <int Count, Locate Where = kNothing, class At>
   HJ_INLINE void take(At at, Size first = 0) {
     Vec best = at(0), marks = mark_nan(nan, best, at(Count - 1));
     Ints place{};
     HJ_UNROLL for (int i = 1; i < Count; ++i) {
       if (i % 2 == 0) marks = mark_nan(marks, at(i - 1), at(i));
-      if (Locate) {
+      if (Where == kNeuron) {
         const Ints here = (at(i) > best) & i;
         place = place > here ? place : here;
       }
       best = max(at(i), best);
     }
-    if (Locate) index = best > score ? place + Int(first) : index;
+    if (Where != kNothing) index = best > score ? place + Int(first) : index;
     score = max(best, score), nan = marks;
   }
 };
+
+// In each lane, the first i < count with at(i) == value, or the last i if there is none.
+template <class At>
+HJ_INLINE Ints first_equal(Vec value, Size count, At at) {
+  Ints after = Ints{} + Int(count - 1), found{};  // The first has the most vectors after it.
+  _Pragma("GCC unroll 4") for (Size i = 0; i < count; ++i, after -= 1) {
+    const Ints here = (at(i) == value) & after;
+    found = found > here ? found : here;
+  }
+  return Int(count - 1) - found;
+}
 
 // The reduction so far of one vector of points. Once `top` is NaN it stays so.
 struct Running {
@@ -169,14 +184,29 @@ struct Running {
     } else if (located) {
       index = top > before ? Int(first) + largest.index : index;
     } else if (layer.index && at_least(before, best) != kAllLanes) {
-      // Of the neurons that equal the best, the first has the most neurons after it.
-      Ints left = Ints{} + Int(count), found{};
-      _Pragma("GCC unroll 4") for (Size i = 0; i < count; ++i, left -= 1) {
-        const Ints here = (score(i) == best) & left;
-        found = found > here ? found : here;
-      }
-      index = top > before ? Int(first + count) - found : index;
+      index = top > before ? Int(first) + first_equal(best, count, score) : index;
     }
+  }
+
+  // From the first neuron of the winner's group to the winner. The group's scores are computed again, and
+  // summed as score_tiles sums them.
+  void search_group(const Layer& layer, const Points& points, const Neurons& neurons) {
+    const Ints last = Ints{} + Int(neurons.count - kGroup), start = index < last ? index : last;
+    Vec scores[kGroup];
+    HJ_UNROLL for (int i = 0; i < kGroup; ++i) scores[i] =
+        -gather([&](int l) { return neurons.gamma[start[l] + i]; });
+    const auto add = [&](Matrix a, const Real* rows, Size depth) {
+      Size offsets[kLanes];
+      HJ_UNROLL for (int l = 0; l < kLanes; ++l) offsets[l] = start[l] * a.row;
+      for (Size k = 0; k < depth; ++k) HJ_UNROLL for (int i = 0; i < kGroup; ++i) {
+          const Real* entries = a.from_row(i).from_column(k).data;
+          scores[i] = mul_add(gather([&](int l) { return entries[offsets[l]]; }),
+                              load(rows + k * points.stride), scores[i]);
+        }
+    };
+    add(neurons.theta, points.rows + layer.dim * points.stride, layer.times);
+    add(neurons.p, points.rows, layer.dim);
+    index = start + first_equal(top, kGroup, [&](Size i) { return scores[i]; });
   }
 
   HJ_INLINE void emit(const Layer& layer, const Points& points, const Neurons& neurons, Size head) const {
@@ -201,13 +231,13 @@ struct Running {
 
 // As score_panel for one head and at most kTileDepth coordinates. It finds the largest scores while they are
 // in registers.
-template <bool Store, bool Locate>
+template <bool Store, Locate Where>
 __attribute__((noinline)) void score_and_compare(const Layer& layer, const Points& panel,
                                                  const Neurons& neurons, Range chunk, Real* __restrict out,
                                                  Largest* __restrict largest) {
   score_tiles(layer, panel, neurons, chunk, [&](Size first, const auto& tile) __attribute__((always_inline)) {
     if (Store) store_tile(out + first * kPanel, kPanel, tile);
-    HJ_UNROLL for (int half = 0; half < 2; ++half) largest[half].take<sizeof tile / sizeof *tile, Locate>(
+    HJ_UNROLL for (int half = 0; half < 2; ++half) largest[half].take<sizeof tile / sizeof *tile, Where>(
         [&](int i) { return tile[i][half]; }, first);
   });
 }
@@ -219,15 +249,19 @@ inline void reduce_panel(const Layer& layer, const Points& panel, const Neurons&
   const Size per_head = layer.heads == 1 ? neurons.count : layer.neurons;
   const bool compared = layer.heads == 1 && layer.dim <= kTileDepth;
   const bool located = compared && layer.index;
+  // With many neurons, scoring the winner's group again costs less than following the winner in every group.
+  const bool by_groups = located && neurons.count >= 48 * (layer.width() + 1);
   Largest largest[2];
   if (!compared) {
     score_panel(layer, panel, neurons, chunk, scores, kPanel);
+  } else if (by_groups) {
+    score_and_compare<false, kFirstOfGroup>(layer, panel, neurons, chunk, scores, largest);
   } else if (located) {
-    score_and_compare<false, true>(layer, panel, neurons, chunk, scores, largest);
+    score_and_compare<false, kNeuron>(layer, panel, neurons, chunk, scores, largest);
   } else if (layer.smooth) {
-    score_and_compare<true, false>(layer, panel, neurons, chunk, scores, largest);
+    score_and_compare<true, kNothing>(layer, panel, neurons, chunk, scores, largest);
   } else {
-    score_and_compare<false, false>(layer, panel, neurons, chunk, scores, largest);
+    score_and_compare<false, kNothing>(layer, panel, neurons, chunk, scores, largest);
   }
   each_head(chunk, per_head, [&](Size head, Size first, Size offset, Size count) {
     for (Size half = 0; half < 2 && half * kLanes < panel.count; ++half) {
@@ -241,8 +275,10 @@ inline void reduce_panel(const Layer& layer, const Points& panel, const Neurons&
       }
       if (first == 0) running[half].reset();
       running[half].absorb(layer, own, count, first, largest[half], located);
-      if (first + count == per_head)
-        running[half].emit(layer, panel.part(half * kLanes, kLanes), neurons, head);
+      if (first + count < per_head) continue;
+      const Points points = panel.part(half * kLanes, kLanes);
+      if (by_groups) running[half].search_group(layer, points, neurons);
+      running[half].emit(layer, points, neurons, head);
     }
   });
 }

@@ -50,6 +50,22 @@ def test_work_shared_among_threads(shape, heads, method, eps, set_threads):
     assert settings.methods_used == {method}
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("times", [0, 2])
+@pytest.mark.parametrize("neurons", [100, 577, 1003])
+def test_tiles_find_the_first_winner_wherever_it_is_in_its_group(neurons, times, dtype, set_threads):
+    """Small whole numbers give exact scores and many ties. The last neuron wins the third point."""
+    set_threads(1)
+    shapes = (203, 5), (neurons, 5), (neurons,), (203, times), (neurons, times)
+    x, p, gamma, t, theta = (torch.randint(-2, 3, shape).to(dtype) for shape in shapes)
+    x[1], x[2], p[-1] = math.nan, 2, 5
+    with cpp.using(methods=["tiles"]):
+        value, index = max_plus(x, p, gamma, return_indices=True, **{"t": t, "theta": theta} if times else {})
+    expected = (x @ p.T - t @ theta.T - gamma).max(1)
+    assert value[1].isnan() and 0 <= index[1] < neurons and index[2] == neurons - 1
+    assert value[2:].equal(expected.values[2:]) and index[2:].equal(expected.indices[2:])
+
+
 @pytest.mark.parametrize("points", [1, 20])
 def test_merging_threads_keeps_the_rules(points, set_threads):
     set_threads(3)
