@@ -13,8 +13,11 @@ from hjtorch.functional import lax_oleinik, max_plus
 
 def kmeans(x, centres, iterations):
     """The centres after at most this many steps. One that wins no point stays where it is."""
-    origin = x.mean(0)  # float32 products lose accuracy far from the origin.
-    x, centres = x - origin, centres - origin
+    origin = x.mean(0)
+    if origin.norm() > 2 * (centres - origin).norm(dim=1).median():  # Then float32 products lose accuracy.
+        x, centres = x - origin, centres - origin
+    else:
+        origin = 0
     for _ in range(iterations):
         neurons = [a.detach().requires_grad_() for a in (centres, centres.square().sum(1) / 2)]
         sums, minus_counts = torch.autograd.grad(max_plus(x, *neurons).sum(), neurons)

@@ -24,8 +24,9 @@ def test_sinkhorn_balances_both_marginals(example, dim, eps):
     assert (plan.mean(0) - 1).square().mean().sqrt() < 1.1e-3
 
 
-def test_kmeans_takes_lloyds_steps(example):
-    x = 1000 + torch.randn(300, 3)
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_kmeans_takes_lloyds_steps(example, offset):
+    x = offset + torch.randn(300, 3)
     start = torch.cat([x[:5], x[:1] + 50])  # The last centre wins no point.
     expected = start.double()
     for _ in range(4):
