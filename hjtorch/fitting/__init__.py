@@ -2,7 +2,7 @@
 
 _fit                `fit`: its options, and the order of the steps below
 _arguments          checks of the arrays, with pandas objects read by _tables
-_outliers           `robust`
+_outliers           `robust`, which uses _outlier_clusters and the robust net of _reweighting
 _samples            the standard coordinates in which the search works
 _cross_validation   neurons="auto", which ends in _averaging if the function is curved
 _stages             from few samples to all, and from max-plus to log-sum-exp

@@ -1,7 +1,8 @@
 """robust=True: finding the samples whose values are gross outliers.
 
-A max-plus net is grown by iteratively reweighted least squares, in which a sample loses its weight as its
-residual nears a tolerance. Those that exceed the tolerance at the end are the outliers. The net grows as
+Clusters of outliers are removed first. Then a max-plus net is grown on the remaining samples by reweighted
+least squares, in which each sample has a tolerance that depends on its neighbours. Those that exceed their
+tolerance at the end are outliers too, unless they form a cluster that a larger net explains. The net grows as
 large as the samples support, so that a user's small `neurons` does not make good samples look wrong.
 """
 
@@ -15,13 +16,20 @@ from torch import Tensor
 from hjtorch._inputs.chunks import map_chunks
 from hjtorch.fitting._arguments import Inputs
 from hjtorch.fitting._max_plus_descent import winners
+from hjtorch.fitting._outlier_clusters import clustered_outliers, judge_clusters
 from hjtorch.fitting._regroup import interpolating
+from hjtorch.fitting._reweighting import (
+    deviation_per_median,
+    noise_deviation,
+    robust_neurons,
+    weighted_residuals,
+)
 from hjtorch.fitting._samples import Net, Samples, standardise
 from hjtorch.fitting._search import Search
-from hjtorch.fitting._stages import growing_sizes, solve
 
-_TOLERANCE = 4 * 1.4826  # Four standard deviations of normal noise, in medians of its absolute value.
+_DEVIATIONS = 4  # The tolerance is this many standard deviations of the noise.
 _NEIGHBOURS = 15
+_STEEP_KINK = 4  # the largest `kink` of `_Tolerances.excess` that a single sample is taken to show
 
 
 def _extremeness(columns: Tensor) -> Tensor:
@@ -39,16 +47,16 @@ class _Tolerances:
         kept = ~interpolating(reference, neurons)
         self.neurons = neurons[kept] if kept.any() else neurons
         residual, cell = winners(reference, self.neurons)
-        # Fitting makes the residuals smaller than the noise, by about this factor.
-        shrinkage = math.sqrt(max(0.25, 1 - 1.5 * len(self.neurons) * reference.rank / len(reference)))
-        self.z, self.scaled = reference.z, residual * reference.weights.sqrt() * (_TOLERANCE / shrinkage)
-        self.overall = self.scaled.abs().median() + 10 * math.sqrt(reference.rounding_loss) + 1e-4
+        # `scaled` is the tolerance that each residual would imply if it were the median, with its sign.
+        factor = _DEVIATIONS * deviation_per_median(reference, self.neurons)
+        self.z, self.scaled = reference.z, residual * reference.weights.sqrt() * factor
+        self.overall = _DEVIATIONS * noise_deviation(reference, self.neurons)
         slopes = self.neurons[cell, :-1]
         self.slope_spread = (slopes - slopes.mean(0)).norm(dim=1).mean()
 
     def overall_excess(self, data: Samples) -> Tensor:
         """[N]: each residual over the tolerance for the typical noise, with its sign."""
-        return winners(data, self.neurons)[0] * data.weights.sqrt() / self.overall
+        return weighted_residuals(data, self.neurons) / self.overall
 
     def excess(self, data: Samples, kink: float = 0.3) -> Tensor:
         """[N]: each residual over its own tolerance, which allows for what is near the sample.
@@ -60,11 +68,15 @@ class _Tolerances:
         def local(z: Tensor, excess: Tensor, weights: Tensor) -> Tensor:
             count = min(_NEIGHBOURS, len(self.z))
             near = torch.cdist(z, self.z).topk(count, largest=False).indices
-            # Where the noise or the net's error is large, the neighbours' residuals are large too. If they
-            # are all far below the net, no convex function explains them, so they are not believed.
+            # Where the noise or the net's error is large, the neighbours' residuals are large too, so their
+            # median size sets the tolerance. But if most neighbours lie far below the net, they are likely to
+            # be outliers themselves. So the tolerance may exceed 5 times the overall one only as far as a
+            # quarter of the neighbours lie above the net.
             upper_quartile = self.scaled[near].sort(1).values[:, 3 * count // 4]
-            noise = self.scaled[near].abs().median(1).values.minimum(upper_quartile.maximum(5 * self.overall))
-            noise = noise.maximum(self.overall)
+            noise = (
+                self.scaled[near].abs().median(1).values.minimum(upper_quartile.clamp(min=5 * self.overall))
+            )
+            noise = noise.clamp(min=self.overall)
 
             # The net's error grows with the distance by which a sample lies beyond all its neighbours.
             offsets = z[:, None] - self.z[near[:, 1:]]
@@ -81,33 +93,43 @@ class _Tolerances:
         return excess.abs().index_copy(0, large, found)
 
 
-def _robust_neurons(search: Search, influence: Tensor) -> Tensor:
-    """Grow a net until two sizes in a row gain no more than on noise. `influence` [N] scales the weights."""
-    data = search.data
+def _scattered_outliers(
+    data: Samples, rows: Tensor, neurons: Tensor, extremeness: Tensor, clustered: Tensor
+) -> Tensor:
+    """The mask `clustered`, plus the other outliers of `data`. `neurons` were fitted to data[rows]."""
+    part = data[rows]
+    tolerances = _Tolerances(part, neurons)
+    sizes = tolerances.overall_excess(data).abs()
+    suspect = (tolerances.excess(data) > 1) | ((extremeness > 2) & (sizes > 5))
+    # A high value at the edge of the samples may be a steep rise of the function. So the suspects are
+    # measured again, with a wider tolerance that allows for such a rise.
+    excess = suspect * _Tolerances(part[~suspect[rows]], neurons).excess(data, kink=_STEEP_KINK)
+    excess[clustered] = math.inf
+    failed = sizes[excess > 1]
+    if len(failed) < max(3, len(data) / 100):  # The table may be clean, so mark only the clearest cases.
+        return excess > 2
+    # The table has outliers, so every suspect beyond the wider tolerance is marked. A suspect within it is
+    # marked too if its residual is as large as theirs: more than half of their 20th percentile.
+    return (excess > 1) | (suspect & (sizes > failed.kthvalue(1 + len(failed) // 5).values / 2))
 
-    def reweighted(neurons: Tensor, rounds: int) -> tuple[Search, Net]:
-        for _ in range(rounds):
-            weights = data.weights * influence / (1 + (1.5 * _Tolerances(data, neurons).excess(data)) ** 4)
-            weighted = search.on(replace(data, weights=weights / weights.mean()))
-            net = weighted.descend(neurons, 0.0, 5, 1e-3)
-            neurons = net.neurons
-        return weighted, net
 
-    weighted, net = reweighted(torch.zeros_like(data.z[:1]), 5)
-    best, failures = net, 0
-    for size in growing_sizes(min(128, len(data) // (3 * data.rank)))[1:]:
-        larger = solve(weighted, size, None, net, patience=0)[1]
-        significant = weighted.gain(net, larger) > weighted.noise_gain * max(1, larger.size - net.size) / 2
-        weighted, net = reweighted(larger.neurons, 2)
-        best, failures = (net, 0) if significant else (best, failures + 1)
-        if failures == 2:
+def _without_steep_parts(search: Search, neurons: Tensor, data: Samples, outliers: Tensor) -> Tensor:
+    """`outliers`, without the clusters that a larger net explains and the samples that then fit that net."""
+    part = search.data
+    for _ in range(3):  # A larger net can bring the next samples of a steep rise within reach.
+        verdicts = judge_clusters(search, neurons, outliers[: len(part)], least=3)
+        if not verdicts.explained.any():
             break
-    return reweighted(best.neurons, 3)[1].neurons
+        outliers, neurons = outliers.clone(), verdicts.neurons
+        outliers[: len(part)] &= ~verdicts.explained
+        outliers &= _Tolerances(part[~outliers[: len(part)]], neurons).excess(data, kink=_STEEP_KINK) > 1
+    return outliers
 
 
 def find_outliers(inputs: Inputs, seed: int, report: Callable[[Net, float], None]) -> Tensor:
     """A mask of the outliers among `inputs`. It does not look at their gradients."""
-    if len(inputs.values) <= 2 * (inputs.columns.shape[1] + 1):  # Too few to tell one from the others.
+    # With at most two samples for each unknown of an affine function, any one of them could be the wrong one.
+    if len(inputs.values) <= 2 * (inputs.columns.shape[1] + 1):
         return torch.zeros_like(inputs.values, dtype=torch.bool)
     # Extreme values must not set the coordinates or the first net, and extreme points must not tilt any net.
     extremeness = _extremeness(inputs.columns)
@@ -115,17 +137,15 @@ def find_outliers(inputs: Inputs, seed: int, report: Callable[[Net, float], None
     random = torch.Generator().manual_seed(seed)
     data, coordinates, order = standardise(inputs._replace(weights=weights, gradients=None), False, random)
     data = replace(data, weights=(inputs.weights / inputs.weights.mean())[order])
-    part, extremeness = data[: max(4096, 400 * data.rank)], extremeness[order]
-    search = Search(part, random, lambda net: report(net, coordinates.unit), learn_eps=False)
-    neurons = _robust_neurons(search, extremeness[: len(part)] ** -4)
+    count, extremeness = max(4096, 400 * data.rank), extremeness[order]
+    search = Search(data[:count], random, lambda net: report(net, coordinates.unit), learn_eps=False)
 
-    tolerances = _Tolerances(part, neurons)
-    sizes = tolerances.overall_excess(data).abs()
-    suspect = (tolerances.excess(data) > 1) | ((extremeness > 2) & (sizes > 5))
-    # A high value at the edge of the samples may be a steep rise of the function, so measure the suspects
-    # again and allow for one. If many still fail, the others are outliers too, unless they are much smaller.
-    excess = suspect * _Tolerances(part[~suspect[: len(part)]], neurons).excess(data, kink=4)
-    outliers = excess > 2
-    if len(clear := sizes[excess > 1]) >= max(3, len(data) / 100):
-        outliers = (excess > 1) | (suspect & (sizes > clear.kthvalue(1 + len(clear) // 5).values / 2))
+    influence = extremeness[:count] ** -4
+    clustered, low = clustered_outliers(search, influence, data)
+    # A convex function cannot bend down, so the samples far below the first net must not move the second.
+    rows = (~clustered[:count]).nonzero()[:, 0]
+    part, influence = data[rows], (influence * ~low[:count])[rows]
+    neurons = robust_neurons(search.on(part), influence, lambda each: _Tolerances(part, each).excess(part))
+    outliers = _scattered_outliers(data, rows, neurons, extremeness, clustered)
+    outliers = clustered | _without_steep_parts(search, neurons, data, outliers)
     return torch.empty_like(outliers).index_copy(0, order, outliers)

@@ -42,6 +42,34 @@ def test_a_wrong_point_is_an_outlier():
     assert result.outliers.nonzero().tolist() == [[17]] and truth.error(result.layer) < 0.03
 
 
+@pytest.mark.parametrize("place", ["inside, high", "inside, low", "edge, low", "beyond the edge"])
+def test_a_cluster_of_outliers_is_marked(place, device):
+    x = randn(300, 3)
+    values = (1 + x.square().sum(1)).sqrt() + 0.05 * randn(300)
+    rows = ((x - 0.5).norm(dim=1) if "inside" in place else -x[:, 0]).argsort()[:15]
+    if place == "beyond the edge":
+        rows = torch.arange(15)
+        x[rows, 0] = 5 + 0.3 * rand(15)
+    else:
+        values[rows] += (3 if "high" in place else -3) * (1 + 0.2 * rand(15))
+    result = fit(x.to(device), values, 1, robust=True)
+    # The net is less accurate where the cluster leaves a hole, so one good neighbour may be marked too.
+    assert result.outliers.cpu()[rows].all() and result.outliers.sum() <= len(rows) + 1
+
+
+def test_a_cluster_is_marked_in_a_table_too_large_to_search_whole():
+    x = rand(6000, 2)
+    spoiled = (x - 0.4).norm(dim=1) < 0.12
+    values = (x[:, 0] - 0.5).abs() + 0.03 * rand(6000) - spoiled.double()
+    assert torch.equal(fit(x, values, 2, robust=True).outliers, spoiled)
+
+
+@pytest.mark.parametrize("shape", [lambda x: 1 / x, lambda x: 20 * (x - 2.7).relu()], ids=["pole", "hinge"])
+def test_a_steep_part_of_the_function_is_kept(shape):
+    x = 0.01 + 3 * rand(300)
+    assert not fit(x, shape(x) + 0.05 * randn(300), 1, robust=True).outliers.any()
+
+
 @pytest.mark.parametrize("noise", ["none", "even", "growing"])
 @pytest.mark.parametrize("neurons", [1, 6])
 def test_clean_samples_are_kept_even_if_the_layer_is_too_small(neurons, noise):
