@@ -30,16 +30,21 @@ def _typical_lead(data: Samples, net: Net) -> float:
 
 
 def has_sharp_kinks(search: Search, net: Net) -> bool:
-    """Whether much smoothing fits the samples significantly worse, and no smoothing significantly better."""
+    """Whether the function is piecewise affine rather than curved.
+
+    It is if strong smoothing makes the net fit significantly worse, and if the net with the best amount of
+    smoothing does not fit significantly better.
+    """
     if search.exact(net) or net.size == 1:
         return search.exact(net)
     eps, count = _typical_lead(search.data, net) / 2, search.data.equations
     rounded = replace(search, learn_eps=False).descend(net.neurons, eps, 20, 1e-4)
-    # These are likelihood-ratio statistics. The kinks were placed to suit the noise, which is worth about 4
-    # for each.
+    # `count` times a gain is a likelihood-ratio statistic. The kinks were placed to suit the noise, which
+    # raises that statistic by about 4 for each kink.
     if count * search.gain(rounded, net) < 4 * net.size - 2:
         return False
-    # A curved function can pass that test by chance. Its net then has a neuron that is barely needed.
+    # A curved function can pass that test by chance. So either smoothing the net or removing its least useful
+    # neuron must also make the fit much worse.
     if count * max(search.gain(rounded, net), search.gain(search.contract(net, net.size - 1), net)) < 80:
         return False
     learned = replace(search, learn_eps=True).descend(rounded.neurons, eps, 10, 1e-4)

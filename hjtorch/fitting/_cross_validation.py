@@ -12,12 +12,12 @@ from hjtorch.fitting._smooth_descent import residuals
 from hjtorch.fitting._stages import converge, growing_sizes, solve
 
 FOLDS = 5
-_ENOUGH_HELD_OUT = 1000  # Folds beyond those that hold out this many samples are not used to choose.
+_ENOUGH_HELD_OUT = 1000  # The size is chosen on as few folds as together hold out this many samples.
 _MAX_NEURONS = 256
 
 
 class _Fold:
-    """Nets of growing size, fitted without one fifth of the samples."""
+    """Nets of growing size, fitted to all but one of the `FOLDS` equal parts of the samples."""
 
     def __init__(self, search: Search, index: int, eps: float | None) -> None:
         data = search.data
@@ -42,14 +42,17 @@ class _Fold:
 
 
 def _held_out_errors(folds: list[_Fold]) -> dict[int, Tensor]:
-    """The errors for growing sizes, until three in a row are no better than an earlier one."""
+    """The errors for growing sizes, until two in a row are no better than an earlier one.
+
+    Small nets are cheap and their errors vary most, so below 9 neurons it takes three in a row.
+    """
     data = folds[0].search.data
     errors, least, failures = {}, math.inf, 0
     for size in growing_sizes(max(1, min(_MAX_NEURONS, 3 * data.equations // (4 * data.rank)))):
         errors[size] = torch.cat([fold.errors(fold.net(size)) for fold in folds])
         loss = float(errors[size].mean())
         least, failures = (loss, 0) if loss < least else (least, failures + 1)
-        if failures == 3 or all(fold.search.exact(fold.net(size)) for fold in folds):
+        if failures >= (3 if size < 9 else 2) or all(fold.search.exact(fold.net(size)) for fold in folds):
             break
     return errors
 
@@ -77,8 +80,9 @@ def solve_auto(search: Search, eps: float | None, may_average: bool) -> tuple[Se
     search, net = solve(search, size, eps, start if start.size > 1 else None, patience=4)
     net = converge(search, net)
 
-    # Held-out errors alone are too noisy to tell whether the function is affine, so one of two tests on all
-    # samples must agree. On an affine function, each of them errs in about 1 fit of 100, or fewer.
+    # Held-out errors alone are too noisy to tell whether the function is affine. So the net is replaced by an
+    # affine function unless a test for kinks or a test for curvature passes on all samples. On an affine
+    # function, each test passes by chance in about 1 fit of 100, or fewer.
     likelihood_ratio = search.data.equations * search.gain(converge(search, search.begin(1)), net)
     has_kinks = likelihood_ratio > (4.5 if losses[size] < losses[1] else 8) * data.rank
     if not (search.exact(net) or has_kinks or _evidence_of_curvature(data) > 2.6):

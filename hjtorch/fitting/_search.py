@@ -59,10 +59,13 @@ class Search:
         add = add_tangent_planes if self.data.has_useful_gradients and not net.eps else split
         return self.descend(add(self.data, net, count, self.random), net.eps, steps, 1e-2)
 
-    def contract(self, net: Net, size: int) -> Net:
-        """Remove neurons until at most `size` are left, and descend."""
+    def contract(self, net: Net, size: int, rough: bool = False) -> Net:
+        """Remove neurons until at most `size` are left, and descend. A `rough` descent is a short one."""
         negligible = max(self.data.rounding_loss, 0.1 * self.noise_gain * net.loss)
-        return self.descend(shrink(self.data, net.neurons, net.eps, size, negligible), net.eps, 30, 2e-3)
+        neurons = shrink(self.data, net.neurons, net.eps, size, negligible)
+        if rough:
+            return net if len(neurons) == net.size else self.descend(neurons, net.eps, 5, 1e-2)
+        return self.descend(neurons, net.eps, 30, 2e-3)
 
     def _regroup(self, net: Net, limit: int) -> Net | None:
         neurons = None if net.eps else regroup(self.data, net, limit, self.random)

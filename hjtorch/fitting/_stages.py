@@ -63,7 +63,11 @@ def solve(
     else:
         net = search.descend(start.neurons, start.eps, 5, 1e-2) if start else search.begin(limit)
         search, net = _explore(search, net, limit, eps, patience)
-    return _weigh_gradients(search, search.trim(net) if patience else search.contract(net, limit))
+    # Growing stops when a step gains under 1%. That is close enough if noise alone could gain more, except
+    # for the smallest nets, which decide whether the function is affine.
+    rough = not net.eps and limit > 4 and search.noise_gain > 0.01
+    net = search.trim(net) if patience else search.contract(net, limit, rough)
+    return _weigh_gradients(search, net)
 
 
 def growing_sizes(most: int) -> list[int]:
