@@ -49,6 +49,18 @@ class Inputs(NamedTuple):
         slopes = None if self.slopes is None else -self.slopes.flip(0)
         return self._replace(values=-self.values, gradients=gradients, slopes=slopes)
 
+    def with_rounding_margin(self) -> "Inputs":
+        """The same samples with slightly tighter bounds on the slopes, for a smooth layer.
+
+        Its momentum is a weighted mean of the slopes, which rounding could otherwise take past a bound.
+        """
+        if self.slopes is None:
+            return self
+        lower, upper = self.slopes
+        margin = 16 * torch.finfo(self.dtype).eps * self.slopes.nan_to_num(posinf=0, neginf=0).abs()
+        margin = margin.minimum((upper - lower) / 3)
+        return self._replace(slopes=torch.stack([lower + margin[0], upper - margin[1]]))
+
 
 def working_device(x: Array) -> torch.device:
     """The device of x, if it has float64. Apple's does not."""
@@ -122,6 +134,11 @@ def _slopes(slopes: Any, dim: int, layout: Layout | None) -> Tensor | None:
     if not isinstance(slopes, tuple | list) or len(slopes) != 2:
         raise TypeError(
             f"slopes must be a pair (lower, upper), got {slopes!r}. Pass (0, None) for an increasing fit."
+        )
+    if dim == 2 and isinstance(slopes, list) and all(isinstance(each, tuple) for each in slopes):
+        raise TypeError(
+            f"slopes must be a pair (lower, upper), got {slopes!r}, which could also be a pair for each "
+            "column. Pass a tuple of two lists: ([lower_0, lower_1], [upper_0, upper_1])."
         )
     lower, upper = _bound(slopes[0], dim, layout, -math.inf), _bound(slopes[1], dim, layout, math.inf)
     if len(wrong := np.flatnonzero(~(lower <= upper) | (lower == math.inf) | (upper == -math.inf))):

@@ -31,7 +31,7 @@ class Concave(nn.Module):
 
     def momentum(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The gradient in x, [..., dim]."""
-        return -self.convex.momentum(x, t)
+        return 0 - self.convex.momentum(x, t)  # Subtraction keeps a zero slope from becoming -0.0.
 
     def time_derivative(self, x: Tensor, t: float | Tensor = 0.0) -> Tensor:
         """The derivative in t."""
@@ -47,7 +47,7 @@ class Concave(nn.Module):
 
     @property
     def p(self) -> Tensor:
-        return -self.convex.p
+        return 0 - self.convex.p
 
     @property
     def theta(self) -> Tensor:

@@ -46,7 +46,7 @@ def _check_options(
 
 def _check_count(inputs: Inputs, data: Samples, neurons: int | str) -> None:
     width = inputs.columns.shape[1] + 1
-    # So few rows cannot tell a repeated column from one that they happen to span.
+    # With no more rows than columns the rank is low even if no column is redundant, so all are counted.
     each = data.rank if len(data) > width else width
     unknowns = each * (2 if isinstance(neurons, str) else neurons)
     if data.equations < unknowns or (neurons == "auto" and len(data) < 5):
@@ -169,6 +169,7 @@ def fit(
         _check_options(neurons, eps, viscous, enforce_assumptions, inputs.times)
         used = inputs.weights > 0
         inputs = inputs.select(used).negated() if concave else inputs.select(used)
+        inputs = inputs if eps is None else inputs.with_rounding_margin()
         steps = []
 
         def report(net: Net, unit: float) -> None:

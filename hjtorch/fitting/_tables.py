@@ -25,8 +25,9 @@ def check_same_rows(**arguments: Any) -> None:
     for name, table in tables[1:]:
         first, index = tables[0][0], tables[0][1].index
         if len(table) == len(index) and not table.index.equals(index):
-            differs = (i for i, (a, b) in enumerate(zip(table.index, index, strict=True)) if a != b)
-            if (row := next(differs, None)) is not None:
+            # Equal labels get equal codes, whatever the dtypes of the indexes and even if they are missing.
+            codes = index.to_flat_index().append(table.index.to_flat_index()).factorize()[0].reshape(2, -1)
+            for row in np.flatnonzero(codes[0] != codes[1])[:1]:
                 raise ValueError(
                     f"{name} must have the index of {first}, but its row {row} has the label "
                     f"{table.index[row]} where {first} has {index[row]}. To pair the rows by label pass "
@@ -44,7 +45,9 @@ def _frame(name: str, table: Any) -> Any:
 
 def row_as_frame(value: Any, layout: Layout | None) -> Any:
     """A series that is labelled by the columns, such as frame.iloc[0], is one row. Others are unchanged."""
-    is_row = layout and len(layout) > 1 and is_table(value) and value.ndim == 1
+    # With one column, only a name in text counts as its label, since a number could be the label of a row.
+    is_named = layout and (len(layout) > 1 or isinstance(next(iter(layout)), str))
+    is_row = is_named and is_table(value) and value.ndim == 1
     return value.to_frame().T if is_row and all(label in value.index for label in layout or ()) else value
 
 
@@ -100,7 +103,7 @@ def _indicators(place: str, column: Any, categories: tuple[Any, ...]) -> np.ndar
 
 def to_array(name: str, table: Any, layout: Layout, allow_missing: bool = False) -> np.ndarray:
     """The columns that `layout` names, in its order, as [rows, inputs]. A missing value becomes NaN."""
-    frame = _frame(name, table)
+    frame = _frame(name, table if table.ndim == 1 else table.loc[:, [each in layout for each in table]])
     if table.ndim == 1 and len(layout) == 1:
         frame = frame.set_axis(list(layout), axis=1)
     if absent := [label for label in layout if label not in frame.columns]:

@@ -82,7 +82,7 @@ def test_a_bounded_fit_is_the_constrained_optimum(n, m, lower, upper, eps, devic
     layer = result.layer.cpu()
     momenta = layer.momentum(100 * randn(2000, n))
     assert torch.equal(layer.p, layer.p.clamp(lower, upper))
-    torch.testing.assert_close(momenta, momenta.clamp(lower, upper), rtol=0, atol=1e-14)
+    assert torch.equal(momenta, momenta.clamp(lower, upper))
     assert result.rms_error**2 < 1.005 * least_loss_nearby(layer, x, values, lower, upper)
     clamped = truth._replace(p=truth.p.clamp(lower, upper))(x) - values
     assert result.rms_error < 0.9 * clamped.std()
@@ -104,9 +104,10 @@ def test_neurons_on_the_bounds_are_recovered_exactly(eps, concave):
 def test_bounds_survive_rounding_to_float32(neurons, eps):
     x = torch.randn(300, 2)
     values = torch.maximum(0.15 * x, -0.35 * x).sum(1) + 0.02 * torch.randn(300)
-    p = fit(x, values, neurons, eps=eps, slopes=(-0.3, 0.1)).layer.p
-    assert p.dtype == torch.float32
-    assert -0.3 <= p.min().item() < -0.2999 and 0.0999 < p.max().item() <= 0.1
+    layer = fit(x, values, neurons, eps=eps, slopes=(-0.3, 0.1)).layer
+    assert layer.p.dtype == torch.float32
+    for slopes in layer.p, layer.momentum(torch.randn(20_000, 2) * torch.randn(20_000, 1).exp()):
+        assert -0.3 <= slopes.min().item() < -0.2999 and 0.0999 < slopes.max().item() <= 0.1
 
 
 @pytest.mark.parametrize("eps", [None, 0.1])
@@ -114,6 +115,18 @@ def test_bounds_that_the_values_contradict(eps):
     x = randn(200, 1)
     result = fit(x, -3 * x[:, 0], 3, eps=eps, slopes=(0, None))
     assert result.rms_error == pytest.approx(3 * x.std(correction=0).item()) and not result.layer.p.any()
+
+
+def test_a_zero_slope_of_a_concave_fit_is_not_negative_zero():
+    x = randn(50, 1)
+    layer = fit(x, -x[:, 0], 1, concave=True, slopes=(0, None)).layer
+    assert not layer.p.signbit().any() and not layer.momentum(x).signbit().any()
+
+
+def test_a_pair_for_each_column_is_refused():
+    """SciPy writes bounds so. With two columns, they would pass for the lower and the upper bounds."""
+    with pytest.raises(TypeError, match="a pair for each column"):
+        fit(randn(50, 2), randn(50), 2, slopes=[(-1, 1), (0, 5)])
 
 
 def test_bounds_on_constant_repeated_and_fixed_columns():

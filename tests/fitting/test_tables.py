@@ -50,6 +50,8 @@ def test_prediction_goes_by_name(table):
         pd.testing.assert_series_equal(result.predict(new.assign(region=region)), values[new.index])
     assert result.layer.momentum(result.points(new)).shape == (len(new), 5)
     assert result.predict(x[:0]).empty
+    pd.testing.assert_series_equal(result.predict(pd.concat([new, new.owner], axis=1)), values[new.index])
+    assert fit(x[["area"]], x.area, 1).predict(x.iloc[7]).tolist() == pytest.approx([x.area.iloc[7]])
     pd.testing.assert_series_equal(result.predict(x.iloc[7]), values.iloc[[7]])
 
     gaps = x.convert_dtypes()
@@ -103,6 +105,12 @@ def test_indexes_that_differ_are_refused_with_both_remedies(table, name):
     for wrong in other.sort_index(), other.reset_index(drop=True):
         with pytest.raises(ValueError, match=rf"{name}\.loc\[x\.index\].*{name}\.to_numpy\(\)"):
             fit(**{"x": x, "values": values, "neurons": 2} | {name: wrong})
+    gap = pd.array([None, *range(199)], "Int64")
+    with pytest.raises(ValueError, match="row 0 has the label 198 where x has <NA>"):
+        fit(
+            **{"x": x.set_axis(gap), "values": values.values, "neurons": 2}
+            | {name: other.set_axis(gap[::-1])}
+        )
     repeated = x.index % 7
     assert fit(x.set_axis(repeated), values.set_axis(repeated.astype(float)), 2).max_error < 1e-8
 
