@@ -116,7 +116,7 @@ def accuracy(table: Table, args: argparse.Namespace) -> None:
 
 
 def speed(table: Table, args: argparse.Namespace) -> None:
-    """cvxreg builds a dense matrix of rows^3 numbers, which is 8 GB at 1,000 rows. So it runs at 200."""
+    """cvxreg builds a dense matrix of rows^3 numbers, and needs over 10 GB at 1,000 rows. It runs at 200."""
     from bench.cnls import cnls
 
     for rows in args.rows or (200, 1000):
