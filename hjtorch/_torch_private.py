@@ -62,6 +62,11 @@ def forward_mode_active() -> bool:
         return _find("autograd.forward_ad._current_level", "Detecting forward mode")()
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs more than its `forward`, as after `prune` or `spectral_norm`."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
 def exporting() -> bool:
     """Whether torch.export is tracing. In torch 2.11 the public function is true under torch.compile too."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

@@ -25,6 +25,14 @@ def test_transforms_active(transform):
     assert seen == [True] and not private.transforms_active()
 
 
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_has_forward_hooks(register):
+    module = torch.nn.Identity()
+    with getattr(module, register)(print):
+        assert private.has_forward_hooks(module)
+    assert not private.has_forward_hooks(module)
+
+
 def test_dispatch_modes():
     with FlopCounterMode(display=False):
         assert private.dispatch_modes() == 1

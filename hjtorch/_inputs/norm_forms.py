@@ -18,6 +18,8 @@ from hjtorch._inputs.functions import Function, call
 
 # Selecting coordinates writes out their rows of the identity, if these have no more entries than this.
 _MOST_ENTRIES = 2**22
+# These take only the dtype and the device of a tensor: that of their second argument, or of their first.
+_CONVERSIONS, _FACTORIES = {"to", "type_as"}, {"new_tensor", "new_ones", "new_zeros", "new_full"}
 
 
 class NormForm(NamedTuple):
@@ -58,6 +60,10 @@ class _Product(NamedTuple):
     weights: Any = None
 
 
+class _Indices:
+    """Those that `max` returns. They depend on the argument, but have no formula."""
+
+
 class _Unknown(Exception):
     """The function is not of a form that these rules can follow."""
 
@@ -78,12 +84,25 @@ def recognise(
     return reader.form
 
 
+def _writes(name: str, options: dict[str, Any]) -> bool:
+    """Whether an operation changes a tensor in place."""
+    operators = "setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow"
+    return name.endswith("_") or name in operators or options.get("out") is not None or "inplace" in options
+
+
 def _times(a: Tensor | None, b: Tensor | None) -> Any:
     return b if a is None else a if b is None else a * b
 
 
 def _plus(a: Tensor | None, b: Tensor | None) -> Any:
     return b if a is None else a if b is None else a + b
+
+
+def _same_constant(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether either may stand for the other. Equal tensors that are trained may have other gradients."""
+    if a is None or b is None or a.requires_grad or b.requires_grad:
+        return a is b
+    return torch.equal(a, b)
 
 
 def _scale_rows(matrix: Tensor | None, factor: Tensor) -> Tensor:
@@ -140,9 +159,14 @@ class _Reader(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operation_name(func)
-        if name in METADATA or not any(
-            id(a) in self.formulas for a in tensors_in((args, tuple(kwargs.values())))
-        ):
+        if name in METADATA:
+            return func(*args, **kwargs)
+        inputs = args[:1] if name in _CONVERSIONS else args[1:] if name in _FACTORIES else args
+        tensors = tensors_in((inputs, tuple(kwargs.values())))
+        if not any(id(a) in self.formulas for a in tensors):
+            # A formula may hold the tensor that changes.
+            if len(self.formulas) > 1 and _writes(name, kwargs):
+                raise _Unknown
             return func(*args, **kwargs)
         formula = self._rule(
             name, args, {key: a for key, a in kwargs.items() if a is not None and a is not False}
@@ -158,11 +182,14 @@ class _Reader(TorchFunctionMode):
             raise _Unknown
         self.formulas[id(value)] = value, formula
         if name == "max":
-            self.formulas[id(result[1])] = result[1], None
+            self.formulas[id(result[1])] = result[1], _Indices()
         return result
 
     def _formula(self, value: Any) -> Any:
-        return self.formulas.get(id(value), (None, None))[1]
+        formula = self.formulas.get(id(value), (None, None))[1]
+        if isinstance(formula, _Indices):
+            raise _Unknown
+        return formula
 
     def _constant(self, value: Any, most_axes: int) -> Tensor:
         """A factor or a term that all points share. One that has a row for each point has too many axes."""
@@ -202,13 +229,13 @@ class _Reader(TorchFunctionMode):
         return self._reduced(name if not is_norm else 2 if order in (None, "fro") else order, first)
 
     def _arithmetic(self, name: str, left: Any, right: Any) -> Any:
+        if name == "rsub":
+            name, left, right = "sub", right, left
         a, b = self._formula(left), self._formula(right)
-        minus = self._constant(-1, 0) if name in ("sub", "rsub") else None
-        if name == "rsub" or a is None:
+        minus = self._constant(-1, 0) if name == "sub" else None
+        if a is None:
             if minus is not None:
-                return self._arithmetic_on(
-                    self._multiplied(a or b, minus), right if a else left, left if a else right
-                )
+                return self._shifted(self._multiplied(b, minus), left, right)
             a, left, right = b, right, left
         elif b is not None:
             if left.shape != right.shape:
@@ -220,9 +247,9 @@ class _Reader(TorchFunctionMode):
             return self._sum(a, b if minus is None else self._multiplied(b, minus))
         if name.endswith("mul"):
             return self._multiplied(a, self._constant(right, 0 if isinstance(a, NormForm) else left.ndim - 1))
-        return self._arithmetic_on(a, right, left, subtract=minus is not None)
+        return self._shifted(a, right, left, subtract=minus is not None)
 
-    def _arithmetic_on(self, formula: Any, constant: Any, tensor: Tensor, subtract: bool = False) -> Any:
+    def _shifted(self, formula: Any, constant: Any, tensor: Tensor, subtract: bool = False) -> Any:
         """The formula of `tensor`, plus or minus a constant."""
         term = self._constant(constant, tensor.ndim - 1 if isinstance(formula, _Affine) else 0)
         term = term if subtract else -term
@@ -311,7 +338,7 @@ class _Reader(TorchFunctionMode):
         a, b, weights = product
         weights = self._constant(2, 0) if weights is None else 2 * weights
         if a is not b:
-            if a.center is not b.center or a.offset is not None or b.offset is not None:
+            if not _same_constant(a.center, b.center) or a.offset is not None or b.offset is not None:
                 raise _Unknown
             full = [each.matrix is not None and each.matrix.ndim == 2 for each in (a, b)]
             if any(full):

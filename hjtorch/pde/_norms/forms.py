@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 from hjtorch import convex
 from hjtorch._inputs.norm_forms import NormForm, recognise
 from hjtorch._inputs.points import in_float64
+from hjtorch._torch_private import has_forward_hooks
 from hjtorch.nn import MaxPlusHJ
 
 DUAL_ORDER = {1: math.inf, 2: 2, math.inf: 1}
@@ -39,7 +40,7 @@ def form_of(
 
     It holds the function's own tensors, or those that `stand_ins` gives for their ids.
     """
-    if (reader := _READERS.get(type(function).forward)) is not None:
+    if (reader := _READERS.get(type(function).forward)) is not None and not has_forward_hooks(function):
         form = reader(function)
         return NormForm._make(stand_ins.get(id(a), a) for a in form) if stand_ins else form
     if isinstance(function, MaxPlusHJ) and name == "initial":
@@ -68,7 +69,9 @@ def written_out(form: NormForm, dim: int, device: torch.device | str) -> NormFor
 
 def require_valid(form: NormForm, name: str) -> None:
     """Raise unless a form that is written out is finite. Training may have changed it since it was built."""
-    finite = all(a.isfinite().all() for a in (form.matrix, form.center, form.radius, form.slope))
+    # The extremes show NaN and infinity without a copy of the matrix.
+    extremes = [b for a in (form.matrix, form.center, form.radius, form.slope) for b in a.aminmax()]
+    finite = torch.stack(extremes).isfinite().all()
     bounded = (form.lower > -math.inf) | (form.upper < math.inf)
     if not (finite and ((form.lower < math.inf) & (form.upper > -math.inf)).all() and bounded.any()):
         raise ValueError(
