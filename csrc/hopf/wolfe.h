@@ -39,12 +39,19 @@ class Wolfe {
   // Starts from the vertex with the largest gain.
   void start(const double* above, const double* below) {
     free_.clear(), zero<double>(weights, rows_);
-    anchor_ = {0, 1, 0};
-    for (Size i = 0; i < rows_; ++i) {
-      if (cube_) weights[i] = above[i] >= below[i] ? 1 : -1;
-      for (Size face : {i, rows_ + i})
-        if (entry(above, below, face) > entry(above, below, anchor_.face)) anchor_.face = face;
-    }
+    anchor_ = {best_face(above, below), 1, 0};
+    for (Size i = 0; cube_ && i < rows_; ++i) weights[i] = above[i] >= below[i] ? 1 : -1;
+  }
+
+  // Whether the last answer is the better start, for the penalty t |residual|^2 / 2. At late times the
+  // feet of all points lie at a few neighbouring vertices of J, which take many steps to reach from one face.
+  bool can_resume(const double* above, const double* below, double t) {
+    // A regular fresh start keeps the rounding of Q and R from adding up.
+    if (cube_ || count() != dim_ || ++resumed_ % 64 == 0) return false;
+    above_ = above, below_ = below, measure();
+    const Size face = best_face(above, below);
+    const double length = lengths_[row_of(face)];
+    return gain_ - t * dot(along_, along_, dim_) / 2 > gain(face) - t * length * length / 2;
   }
 
   // Goes on from the present weights. tau(|nearest|, |tilt|, gain at the nearest point) defines the penalty.
@@ -83,6 +90,13 @@ class Wolfe {
     return face < rows_ ? above[face] : below[face - rows_];
   }
   double gain(Size face) const { return entry(above_, below_, face); }
+  Size best_face(const double* above, const double* below) const {
+    Size best = 0;
+    for (Size i = 0; i < rows_; ++i)
+      for (Size face : {i, rows_ + i})
+        if (entry(above, below, face) > entry(above, below, best)) best = face;
+    return best;
+  }
   bool dependent() {
     return count() && std::fabs(r(count() - 1, count() - 1)) <= 1e-12 * free_.back().length;
   }
@@ -254,6 +268,7 @@ class Wolfe {
   const double *above_, *below_, *target_;
   double terms_, gain_;
   bool vanishes_;
+  Size resumed_ = 0;
 };
 
 // A 2-norm in H: the atoms are the rows of the gains, and the multiplier is the control.
@@ -263,7 +278,9 @@ class RoundControl {
 
   void solve(const Reduced& point) {
     const double t = point.time;
-    wolfe_.start(point.above, point.below);
+    const bool quadratic = pair_.hamiltonian.squared && !pair_.initial.squared;
+    if (!(quadratic && wolfe_.can_resume(point.above, point.below, t)))
+      wolfe_.start(point.above, point.below);
     wolfe_.solve(point.above, point.below, nullptr, [&](double distance, double tilt, double gain) {
       if (!pair_.hamiltonian.squared) return tilt >= t ? 0 : std::sqrt((t - tilt) * (t + tilt)) / distance;
       return pair_.initial.squared ? greater(gain, 0) * t / (1 + t * distance * distance) : t;

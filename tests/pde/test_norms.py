@@ -157,6 +157,27 @@ def test_a_concave_norm_takes_the_farthest_foot(first, second, device):
     assert torch.allclose(solution(x, t), exact, rtol=1e-6) and solution.gap(x, t).max() < 1e-11
 
 
+@pytest.mark.skipif(not cpp.available(), reason="Only the extension pivots.")
+def test_a_point_that_starts_from_the_last_answer_gets_its_own():
+    polytope = convex.Polytope(torch.randn(60, 5), torch.randn(60))
+    solution = pde.solve(polytope, convex.SquaredNorm(), convexity="convex").requires_grad_(False)
+    x, t = torch.randn(300, 5), torch.tensor([100.0, 30, 100, 10, 0, 1e4]).repeat(50)
+    x[7] = math.nan
+    alone = torch.stack([solution.momentum(*each) for each in zip(x, t.tolist(), strict=True)])
+    assert torch.allclose(solution.momentum(x, t), alone, rtol=0, atol=1e-11, equal_nan=True)
+    assert solution.gap(x, t).nan_to_num().max() < 1e-9
+
+
+@pytest.mark.skipif(not cpp.available(), reason="Only the extension takes full matrices.")
+def test_gains_that_are_factored_in_blocks():
+    a, x = torch.randn(20_001) / 100, torch.randn(3, 20_001)
+    slab = convex.Polytope(torch.stack([a, -a]), torch.zeros(2))  # |<a, x>|, whose solution is Huber's
+    values, reach = pde.solve(slab, convex.SquaredNorm(), convexity="convex")(x, 0.5), 0.5 * a @ a
+    height = (x @ a).abs()
+    assert torch.allclose(values, (height**2 / (2 * reach)).where(height < reach, height - reach / 2))
+    assert torch.equal(slab.A[0], a)
+
+
 def test_a_call_sees_every_change_of_the_parameters():
     ball, speed, x = convex.Ball([0.0, 0.0], 1.0), convex.Norm(matrix=1.0), torch.tensor([3.0, 4.0])
     solution = pde.solve(ball, speed, convexity="convex")

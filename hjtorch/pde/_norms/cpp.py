@@ -34,18 +34,35 @@ def available() -> bool:
     return build is not None
 
 
+def _qr_in_place(tall: Tensor) -> tuple[Tensor, Tensor]:
+    """Q, in the memory of the matrix, and R. Blocks of rows that fit in the cache are factored first."""
+    blocks, triangles = tall.tensor_split(max(1, len(tall) // max(2**13, 64 * tall.shape[1]))), []
+    for block in blocks:
+        q, r = torch.linalg.qr(block)
+        block.copy_(q)
+        triangles.append(r)
+    if len(blocks) > 1:
+        q, r = torch.linalg.qr(torch.cat(triangles))
+        for block, rotation in zip(blocks, q.chunk(len(blocks)), strict=True):
+            block.copy_(block @ rotation)
+    return tall, r
+
+
 def _factor(
     gains: Tensor, round_initial: bool, round_control: bool
 ) -> tuple[Tensor | None, Tensor, Tensor | None]:
-    """(left, core, right) with gains = left^T core right. A 2-norm allows a rotation on its side."""
+    """(left, core, right) with gains = left^T core right. A 2-norm allows a rotation on its side.
+
+    The gains may be overwritten.
+    """
     if gains.ndim == 2 and round_initial and round_control:
         left, values, right = torch.linalg.svd(gains, full_matrices=False)
         return left.T, pad(values, (0, 1)), right
     if gains.ndim == 2 and round_initial and len(gains) > gains.shape[1] + 1:
-        left, core = torch.linalg.qr(gains)
+        left, core = _qr_in_place(gains)
         return left.T, pad(core, (0, 0, 0, 1)), None
     if gains.ndim == 2 and round_control and gains.shape[1] > len(gains):
-        right, core = torch.linalg.qr(gains.T)
+        right, core = _qr_in_place(gains.T)
         return None, core.T, right.T
     return None, gains, None
 
