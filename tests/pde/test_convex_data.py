@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 from bench.hopf_problems import darbon_osher, hide, points
 from hjtorch import convex, nn, pde
@@ -69,6 +70,30 @@ def test_full_matrices_without_the_extension(seed, monkeypatch):
     exact = solve(*pair)(x, 0.5)
     monkeypatch.setattr(cpp, "build", None)
     assert torch.allclose(solve(*pair)(x, 0.5), exact, atol=1e-6)
+
+
+def test_a_hook_that_changes_a_set_counts():
+    ellipsoid, x = convex.Ellipsoid(0.0, torch.ones(2)), torch.tensor([3.0, 4.0])
+    solution = solve(prune.identity(ellipsoid, "matrix"), convex.Norm(2))
+    assert solution(x, 1.0).item() == pytest.approx(3)
+    ellipsoid.matrix_orig.data *= 2
+    assert solution(x, 1.0).item() == pytest.approx(7)
+
+
+def test_the_bundles_go_on_after_a_good_first_stage():
+    x = 20 * torch.rand(16, 16, generator=(generator := torch.Generator().manual_seed(0))) - 10
+    t = 10 * torch.rand(16, generator=generator)
+    x, t = x[t > 9], t[t > 9]  # Most coordinates can reach 0, so the foot is far from unique.
+    solution = solve(hide(lambda x: x.abs().amax(-1) ** 2 / 2), one_norm)
+    assert torch.allclose(solution(x, t), (x.abs().amax(1) - t).relu() ** 2 / 2, atol=1e-5)
+
+
+@pytest.mark.parametrize(("power", "x"), [(2, [0.0, 0.0]), (4, [-1.3e-3, -2e-4]), (4, [2e-3, 1e-3])])
+def test_a_kinked_hamiltonian_at_and_near_the_minimum(power, x):
+    velocities = torch.tensor([[0.1, 0.7], [0.2, -0.4], [-0.3, -0.3]])  # Their mean is 0, but for rounding.
+    solution = solve(lambda x: x.pow(power).sum(-1), lambda p: (p @ velocities.T).amax(-1))
+    x = torch.tensor(x)
+    assert solution(x, 1.0).abs() <= solution.gap(x, 1.0) < 1e-12
 
 
 def test_steep_data_do_not_loosen_the_tolerance():
@@ -187,8 +212,22 @@ def test_a_form_that_is_read_has_the_values_of_its_function():
         lambda x: 0.5 * (linear(2 * x + 1) ** 2).sum(dim=-1),
         lambda x: -x[:, 1:].square().sum(1),
         lambda x: (1 - x).abs().amax(-1) + 2 * (x - c).sum(-1),
+        lambda x: torch.rsub(c, x).amax(-1),
+        lambda x: torch.rsub(x, c).amax(-1),
+        lambda x: ((x - c.to(x)) * x.new_tensor([1, 2, 3])).norm(dim=-1),
+        lambda x: ((x - 1) @ square * (x - 1)).sum(-1),
     ]
+
+    def reuses_its_centre(x):
+        centre = c.clone()
+        shifted = x - centre
+        centre *= 2
+        return shifted.norm(dim=-1)
+
     others = [
+        reuses_its_centre,
+        lambda x: x.max(-1).indices * 1.0,
+        lambda x: c.to(x).norm() * x.to(c.dtype).norm(dim=-1),
         lambda x: (1 + x.square().sum(-1)).sqrt(),
         lambda x: x.norm(dim=-1) + one_norm(x),
         lambda x: x.norm(p=3, dim=-1),

@@ -150,7 +150,9 @@ def _start(oracle: Oracle, steps: Tangents | Controls, x: Tensor, t: Tensor) -> 
     position, longest = steps.longest(p, t)
     lengths = longest * 0.1 ** x.new_tensor([0, 2, 4, 6, 8, 10, 13, 16, 20, 25, 30, 40])[:, None]
     positions, moves, costs = steps.step(position, p, lengths, t)
-    short = moves[:, :1].nan_to_num(0) * x.new_tensor([[1e-6], [5e-7]])
+    # At the minimum p is 0, where the slopes of a kinked H may cancel. Just beside it they show their size.
+    beside = p.where(p.any(2, keepdim=True), 1e-100 * torch.arange(1, 1 + x.shape[1]).to(x).sin())
+    short = steps.step(position, beside, longest, t)[1].nan_to_num(0) * x.new_tensor([[1e-6], [5e-7]])
     heights = oracle.initial(origin[:, None] - torch.cat([moves, short], 1))
     uppers = (heights[:, :-2] + costs).nan_to_num(torch.inf, torch.inf)
     pick = (uppers <= uppers.amin(1, keepdim=True) + 1e-12 * height.abs()).byte().argmax(1)

@@ -39,7 +39,7 @@ class Bundles(Bounds):
     centre: Tensor  # [B, 2, n]
     centre_value: Tensor  # [B, 2]
     newton: Tensor  # [B, 2, n], the end of the last Newton step
-    mark: Tensor  # [B], the gap when it last halved
+    mark: Tensor  # [B], the gap when it last halved, and before that the first stage's
     idle: Tensor  # [B], the rounds since then
     roundings: Tensor  # [B, 2], of the lower and the upper bound
     proof_points: Tensor  # [B, 2, K, n], the planes that give those two
@@ -62,7 +62,7 @@ def refine(oracle: Oracle, start: Bounds, tolerance: float | None) -> Iterator[B
     kept, drawn = planes_for(dim)
     reaches = torch.logspace(-1.5, 0, drawn, dtype=torch.float64, device=state.x.device)[:, None]
     while len(state):
-        model = _scale(oracle, state, drawn)
+        model, afresh = _scale(oracle, state, drawn), ~state.gap().isfinite()
         curved, flat = _saddle_points(model, (state.newton - state.centre) / model.unit)
         noise = torch.randn(2, 2, dim, drawn, generator=generator, dtype=torch.float64, device="cpu").to(
             state.x
@@ -88,7 +88,8 @@ def refine(oracle: Oracle, start: Bounds, tolerance: float | None) -> Iterator[B
         state.points = torch.cat([state.points.take_along_dim(keep[..., None], 2), new[0]], 2)
         state.slopes = torch.cat([state.slopes.take_along_dim(keep[..., None], 2), new[2]], 2)
 
-        halved = state.gap() < state.mark / 2
+        # The bounds started afresh, so progress counts from the first round, and not from the first stage.
+        halved = (state.gap() < state.mark / 2) | (afresh & state.gap().isfinite())
         state.mark, state.idle = state.gap().where(halved, state.mark), (state.idle + 1) * ~halved
         done = state.within(AIM, tolerance) | (state.idle > _PATIENCE)
         if done.any():
@@ -130,6 +131,9 @@ def _scale(oracle: Oracle, state: Bundles, drawn: int) -> _Scaled:
     gap = state.gap().where(state.gap() < torch.inf, state.mark).clamp(1e-200, 1e100)[:, None, None]
     offsets = state.points - state.centre[:, :, None]
     heights = state.values - (state.slopes * offsets).sum(3) - state.centre_value[..., None]
+    # A plane proves only its height less its rounding. So of two on one flat piece, the nearer is preferred.
+    terms = state.values.abs() + (state.slopes * offsets).abs().sum(3)
+    heights -= precision(offsets.shape[3]) * (terms - terms.amin(2, keepdim=True))
     slopes = state.slopes - torch.stack([state.centre[:, 1], state.x - state.centre[:, 0]], 1)[:, :, None]
     # Near the tip of a cone the Hessian is far too large, so it is limited to what the last planes show.
     curvature = hessians(partial(oracle.both, times=state.times), state.centre)
