@@ -58,9 +58,13 @@ def search(integrand: Integrand, tolerance: float) -> Findings:
     nodes, steps = torch.cat([wells, nodes[rows]]), torch.cat([widths, spacings[rows // count**dim]])
     integrand.record(nodes, torch.cat([heights, data.flatten()[rows]]))
     lower = torch.cat([heights - depths, lower[rows]]) - dim * steps.square() / (8 * integrand.earliest)
-    heavy = integrand.depth(nodes, lower) < NEGLIGIBLE
-    low = torch.cat([x - margin, (nodes - 2 * steps[:, None])[heavy]]).amin(0)
-    high = torch.cat([x + margin, (nodes + 2 * steps[:, None])[heavy]]).amax(0)
+    # The box holds the points and their margin in any case, so the samples in there need not be weighed.
+    low, high, reach = x.amin(0) - margin, x.amax(0) + margin, 2 * steps[:, None]
+    heavy = ((nodes - reach < low) | (nodes + reach > high)).any(1)
+    heavy[: len(wells)] = True
+    heavy = heavy.masked_scatter(heavy, integrand.depth(nodes[heavy], lower[heavy]) < NEGLIGIBLE)
+    low = torch.cat([low[None], (nodes - reach)[heavy]]).amin(0)
+    high = torch.cat([high[None], (nodes + reach)[heavy]]).amax(0)
 
     # The weight fills only the bottom of a well that is much deeper than eps. One that is shallow and narrow,
     # as any piece of a kink appears to be, adds too little to need nodes of its own.
