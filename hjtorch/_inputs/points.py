@@ -1,6 +1,8 @@
 """Checks of the points x, the times t and other arguments."""
 
+import reprlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -53,6 +55,15 @@ def broadcast_times(points: Sequence[int], times: Sequence[int], several: bool =
     return tuple(b if a == 1 else a for a, b in pairs)
 
 
+def _as_times(t: Any, dtype: torch.dtype) -> Tensor:
+    """A number, a list, an array or an integer tensor, in a floating-point dtype."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        if not torch.as_tensor(t).is_complex():
+            return torch.as_tensor(t, dtype=dtype)
+    received = f"a tensor of {t.dtype}" if isinstance(t, Tensor) else reprlib.repr(t)
+    raise TypeError(f"t must be a real number or a tensor of them, got {received}. Pass a time, such as 1.0.")
+
+
 def flatten_points(
     x: Tensor,
     t: float | Tensor,
@@ -80,7 +91,7 @@ def flatten_points(
         return x.reshape(-1, dim), x.new_full((1, times or 1), t, dtype=widest), x.shape[:-1]
 
     if not isinstance(t, Tensor) or not t.is_floating_point():
-        t = torch.as_tensor(t, dtype=widest)
+        t = _as_times(t, widest)
     if readable(t) and (wrong := ~valid(t) & ~t.isnan()).any():
         raise ValueError(rule.format(t.detach()[wrong][0].item()))
     t = t.where(valid(t), torch.nan).to(widest if t.dtype == torch.float64 else t.dtype).to(x.device)

@@ -190,3 +190,9 @@ def test_tangent_planes():
     assert pde.check(layer).ok
     with pytest.raises(ValueError, match="must be convex"):
         pde.tangent_planes(lambda x: x.cos().sum(-1), points)
+
+
+@pytest.mark.parametrize("t", [None, "1", 1j, torch.tensor(1j), [1.0, [2.0]]])
+def test_a_time_that_is_not_real_is_refused(t):
+    with pytest.raises(TypeError, match="t must be a real number"):
+        pde.solve(lambda x: x.abs().sum(-1), kinetic, convexity="convex")(torch.ones(2, 1), t)
