@@ -5,6 +5,7 @@ adds under 0.2 s to torch's, and no more growth from the usual size to ten times
 """
 
 import argparse
+import math
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
+from matplotlib.figure import Figure
 
 import hjtorch
 from bench import autograd
@@ -206,6 +208,41 @@ def equations() -> Iterator[Case]:
     )
 
 
+def on_points(function, dim=8):
+    return without_autograd(lambda points: [partial(function, torch.randn(points, dim))])
+
+
+def convex_sets() -> Iterator[Case]:
+    center, matrix, rows = torch.randn(8), torch.randn(8, 8), torch.randn(32, 8)
+    ball, ellipsoid, box = convex.Ball(center, 1.0), convex.Ellipsoid(center, matrix), convex.Box(-1, 1)
+    polytope, union = convex.Polytope(rows, torch.ones(32)), convex.Union(ball, ellipsoid, box)
+    one_norm, squared = convex.Norm(1), convex.SquaredNorm(math.inf)
+    for name, function in [
+        *((type(f).__name__, f) for f in (ball, ellipsoid, box, polytope, union, one_norm, squared)),
+        *((f"{type(f).__name__}.project", f.project) for f in (ball, ellipsoid, box)),
+        *((f"{type(f).__name__}.support", f.support) for f in (ball, ellipsoid, box)),
+        *((f"{type(f).__name__}.prox", f.prox) for f in (ellipsoid, box, one_norm, squared)),
+        ("SquaredNorm.conjugate", squared.conjugate),
+        ("Polytope.subgradient", polytope.subgradient),
+    ]:
+        yield Case(f"convex.{name}", "points", 10, 1000, on_points(function))
+    solve = partial(pde.solve, convexity="convex")
+    for name, usual, module in [
+        *((type(f).__name__, 1000, partial(solve, f, one_norm)) for f in (ball, ellipsoid, polytope, union)),
+        ("a smooth function", 100, partial(solve, lambda x: x.logsumexp(-1), kinetic)),
+        ("Ball, concave", 1000, partial(solve, ball, lambda p: -p.norm(dim=-1), convexity="concave")),
+    ]:
+        yield Case(f"solve from {name}", "points", 10, usual, at_points(module, 8))
+    front = solve(convex.Ball(0.0, 1.0), one_norm)
+    yield Case("solve from Ball", "dim", 2, 1000, lambda n: on_points(lambda x: front(x, 1.0), n)(100))
+
+    def draw(resolution):
+        ax = Figure().subplots()
+        hjtorch.plot(front, torch.zeros(8), limits=(-3, 3), t=1.0, resolution=resolution, ax=ax)
+
+    yield Case("plot", "resolution", 10, 50, lambda size: [partial(draw, size)], own=100)
+
+
 def fit(eps, samples):
     x = torch.randn(samples, 3)
     values = (nn.LogSumExpHJ(3, 6, eps=eps) if eps else nn.MaxPlusHJ(3, 6))(x).detach()
@@ -392,7 +429,7 @@ def main():
         torch.set_default_device(options.device)
     torch.manual_seed(0)
     with TemporaryDirectory() as folder:
-        for case in *layers(), *equations(), *networks(), *training(folder):
+        for case in *layers(), *equations(), *convex_sets(), *networks(), *training(folder):
             if re.search(options.only, case.name):
                 measure(table, case, options.device, options.quick)
         commands(table, folder, options.only)
