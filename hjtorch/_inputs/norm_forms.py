@@ -346,7 +346,8 @@ class _Reader(TorchFunctionMode):
                 square = _mapped(_scaled(b, weights), a.matrix.T).matrix
                 sign = 1 if square.trace() > 0 else -1
                 root, failed = torch.linalg.cholesky_ex((square + square.T) * (sign / 2), upper=True)
-                if failed:
+                # The factor of a matrix that is singular but for rounding would describe that rounding.
+                if failed or (root.diag().square() < 1e-11 * square.diag().abs()).any():
                     raise _Unknown
                 return NormForm(2, True, sign, root, a.center)
             a, weights = _Affine(a.rows, None, a.center), _times(_times(weights, a.matrix), b.matrix)

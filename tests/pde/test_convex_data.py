@@ -96,6 +96,45 @@ def test_a_kinked_hamiltonian_at_and_near_the_minimum(power, x):
     assert solution(x, 1.0).abs() <= solution.gap(x, 1.0) < 1e-12
 
 
+@pytest.mark.parametrize("power", [3.2, 4, 8, 20])
+def test_the_tip_of_a_p_norm_whose_powers_underflow(power):
+    def norm(x, power=power):
+        return x.abs().pow(power).sum(-1) ** (1 / power)
+
+    solution, x = solve(norm, lambda p: norm(p, power / (power - 1))), torch.tensor([[0.0, 0.0], [3.0, 1.0]])
+    error, gap = (solution(x, 1.0) - (norm(x) - 1).relu()).abs(), solution.gap(x, 1.0)
+    assert (error <= gap).all() and gap.max() < 1e-6
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-9])
+def test_feet_inside_a_set_whose_distance_is_the_data(scale):
+    velocities = torch.tensor([[2.0, 0.7], [0.2, -1.4], [-0.6, 0.5], [1.5, 2.0]])
+    solution = solve(lambda x: (x.norm(dim=-1) - scale).relu(), lambda p: (p @ velocities.T).amax(-1))
+    x = scale * torch.cat([torch.randn(12, 2) / 2, torch.tensor([[0.6, 0.8], [1.1, 0.0]])])
+    gap = solution.gap(x, 5 * scale)
+    assert (solution(x, 5 * scale).abs() <= gap).all() and gap.max() < 1e-8 * scale
+
+
+def test_the_gap_covers_terms_that_cancel_inside_the_data():
+    row = torch.tensor([3.0, -7.0, 11.0])
+    square = row.outer(row)  # Far along its null space, the form is small and its terms are not.
+    x = torch.randn(20, 3) + 1e4 * torch.tensor([1.0, 2.0, 1.0])
+    solution = solve(lambda x: (x @ square * x).sum(-1), lambda p: p.norm(dim=-1))
+    exact = ((x @ row).abs() - 0.1 * row.norm()).relu() ** 2
+    assert ((solution(x, 0.1) - exact).abs() <= solution.gap(x, 0.1)).all()
+
+
+@pytest.mark.parametrize("order", [1, math.inf])
+def test_derivatives_of_the_momentum_under_a_kinked_squared_norm(order):
+    weights, x, t = torch.tensor([0.5, 1.0, 3.0]), 2 * torch.randn(30, 3), torch.rand(30) + 0.2
+    quadratic, derivatives = convex.SquaredNorm(matrix=weights), []
+    for initial in quadratic, hide(quadratic):
+        inputs = x.clone().requires_grad_(), t.clone().requires_grad_()
+        momentum = solve(initial, convex.SquaredNorm(order)).momentum(*inputs)
+        derivatives.append(torch.column_stack(torch.autograd.grad((momentum @ weights).sum(), inputs)))
+    assert torch.allclose(*derivatives, atol=1e-3)
+
+
 def test_steep_data_do_not_loosen_the_tolerance():
     """J is e^23 and then e^58 at x, and the solution is below 2,000. The second point may be refused."""
 

@@ -97,6 +97,7 @@ class _Progress(Rows):
     length: Tensor  # [B]
     recent: Tensor  # [B, 8], the last upper bounds; a step must not exceed them all
     mark: Tensor  # [B], the gap when it last halved
+    waited: Tensor  # [B], the steps since then
     idle: Tensor  # [B], the steps since then, or since the upper bound fell far
 
 
@@ -105,8 +106,8 @@ def descend(
 ) -> Iterator[Iterate]:
     """The best iterates of sets of points, as they converge or stall."""
     state, length = _start(oracle, steps, x, t)
-    best = state
-    progress = _Progress(length, state.upper[:, None].repeat(1, 8), state.gap(), torch.zeros_like(length))
+    best, zeros = state, torch.zeros_like(length)
+    progress = _Progress(length, state.upper[:, None].repeat(1, 8), state.gap(), zeros, zeros)
     for step in range(_MOST_STEPS + 1):
         going = _going(best, progress, tolerance) & (step < _MOST_STEPS)
         if not going.all():
@@ -134,12 +135,13 @@ def descend(
         progress.recent[:, step % 8] = state.upper
         halved = best.gap() < progress.mark / 2
         progress.mark = best.gap().where(halved, progress.mark)
+        progress.waited = (progress.waited + 1) * ~halved
         progress.idle = (progress.idle + 1) * ~(halved | fell)
 
 
 def _going(best: Iterate, progress: _Progress, tolerance: float | None) -> Tensor:
     patience = torch.where(best.within(1e-9, tolerance), 6, min(12 + best.x.shape[1], 400))
-    return ~best.within(_AIM, tolerance) & (progress.idle < patience)
+    return ~best.within(_AIM, tolerance) & (progress.idle < patience) & (progress.waited < 10 * patience)
 
 
 def _start(oracle: Oracle, steps: Tangents | Controls, x: Tensor, t: Tensor) -> tuple[Iterate, Tensor]:

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from hjtorch._inputs.chunks import chunks
 from hjtorch._inputs.functions import Function, call, trainable_tensors
@@ -16,10 +17,10 @@ from hjtorch.pde._bundle.descent import Controls, Iterate, Tangents, descend
 from hjtorch.pde._bundle.oracle import Bounds, Oracle
 from hjtorch.pde._bundle.rounds import AIM, Bundles, refine
 from hjtorch.pde._hopf.derivatives import require_same_tensors
-from hjtorch.pde._hopf.flow import RELATIVE_TOLERANCE, Quantity, over_finite
+from hjtorch.pde._hopf.flow import Quantity, over_finite
 from hjtorch.pde._hopf.implicit import recomputed, root
 from hjtorch.pde._norms.faces import Face
-from hjtorch.pde._norms.forms import form_of, times, transposed_times, written_out
+from hjtorch.pde._norms.forms import DUAL_ORDER, form_of, level, times, transposed_times, written_out
 
 # The bundles have n x n matrices, and take minutes a point at this n.
 _MOST_DIMENSIONS = 512
@@ -84,9 +85,9 @@ class BundleFlow:
                 yield from map(self._checked, refine(oracle, stalled[part], self.tolerance))
 
     def _checked(self, answer: Bounds) -> Bounds:
-        allowed = RELATIVE_TOLERANCE * answer.size() + answer.least_size / 100
-        allowed = allowed if self.tolerance is None else torch.full_like(allowed, self.tolerance)
-        if (wide := ~answer.is_below(allowed, roundings=32)).any():
+        allowed = answer.allowed(self.tolerance)
+        rounding = answer.measured_rounding(Oracle(self.initial, self.hamiltonians))
+        if (wide := ~answer.is_below(allowed.maximum(8 * rounding), roundings=32)).any():
             worst = int(wide.nonzero()[0])
             cause = (
                 f"Above {_MOST_DIMENSIONS} dimensions, only the functions of hjtorch.convex may have a kink "
@@ -99,6 +100,7 @@ class BundleFlow:
                 f"{(answer.gap() + answer.noise)[worst]:.3g} for x = {describe(answer.x[worst])}, "
                 f"t = {describe(answer.times[worst])}. {cause} pass a larger tolerance."
             )
+        answer.noise = answer.noise + rounding
         return answer
 
 
@@ -122,13 +124,13 @@ class _Near:
         if isinstance(answer, Iterate) and flow.form is not None:
             with torch.no_grad():
                 form = written_out(flow.form, answer.x.shape[1], answer.x.device)
-                self.face = Face(
-                    form,
-                    times(form.matrix, answer.momentum),
-                    answer.position,
-                    answer.times,
-                    0 * answer.position,
-                )
+                q, u = times(form.matrix, answer.momentum), answer.position
+                if (
+                    form.squared
+                ):  # The steps have made |u| only close to t |q|, and the face compares the two.
+                    ratio = vector_norm(u, DUAL_ORDER[form.order], 1, True) / (answer.times * level(form, q))
+                    q = q * ratio.where((ratio > 0) & ratio.isfinite(), 1)
+                self.face = Face(form, q, u, answer.times, 0 * u)
             self.unknowns = torch.cat([self.face.level, answer.position], 1)
 
     def model(self, quantity: Quantity, direct: list[Tensor], implicit: list[Tensor] | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,12 @@ from torch import Tensor
 from hjtorch._inputs.functions import Function, call
 from hjtorch._inputs.gradients import recording, value_and_gradient, variable
 from hjtorch.pde._hopf.derivatives import energy
+from hjtorch.pde._hopf.flow import RELATIVE_TOLERANCE
 from hjtorch.pde._hopf.problem import EPS, Rows
+
+# How far a point without a gradient moves: a share of each coordinate, and at least a length. The longer ones
+# are for the tips of p-norms, whose powers underflow.
+_NUDGES = (16 * EPS, 1e-100), (1e5 * EPS, 1e-50), (1e5 * EPS, 1e-25), (1e5 * EPS, 1e-12)
 
 
 @dataclass
@@ -41,15 +47,23 @@ def tangents(
     A point without a gradient, such as the tip of sqrt(|p|^2), moves by a rounding error. One at which the
     function overflows is replaced by `instead`, or else keeps its NaN.
     """
+
+    def fails(values: Tensor, slopes: Tensor) -> Tensor:
+        return ~(values.abs() + slopes.abs().sum(-1) < 1e100)
+
     values, slopes = value_and_gradient(function, points)
-    for attempt in range(2 + (instead is not None)):
-        if not (wrong := ~(values.abs() + slopes.abs().sum(-1) < 1e100)).any():
+    if not (wrong := fails(values, slopes)).any():
+        return points, values, slopes
+    wave = torch.arange(1, 1 + points.shape[-1], dtype=points.dtype, device=points.device).sin()
+    for share, least in _NUDGES:
+        # A power that has only just left underflow is coarsely rounded, so a shorter move must work too.
+        shorter, moved = (points + (share * points.abs() + a) * wave for a in (least**1.06, least))
+        mended = wrong & ~fails(*value_and_gradient(function, shorter.where(wrong[..., None], points)))
+        points, wrong = moved.where(mended[..., None], points), wrong & ~mended
+        if not wrong.any():
             break
-        wave = torch.arange(1, 1 + points.shape[-1], dtype=points.dtype, device=points.device).sin()
-        moved = instead if attempt == 2 else points + (16 * EPS * points.abs() + 1e-100) * wave * 1e4**attempt
-        points = torch.where(wrong[..., None], moved, points)  # type: ignore[arg-type]
-        values, slopes = value_and_gradient(function, points)
-    return points, values, slopes
+    points = points if instead is None else instead.where(wrong[..., None], points)
+    return points, *value_and_gradient(function, points)
 
 
 def hessians(function: Function, points: Tensor) -> Tensor:
@@ -62,6 +76,26 @@ def hessians(function: Function, points: Tensor) -> Tensor:
         except RuntimeError:  # The function is affine, or has an operation with no second derivative.
             return torch.zeros_like(copies)
     return (rows + rows.mT).nan_to_num_(0, 0, 0) / 2
+
+
+def growth(function: Function, start: Tensor, base: Tensor, end: Tensor) -> Tensor:
+    """How much a function changes from start [B, n], where it is base [B], to end [B, n].
+
+    Growth that is faster than quadratic does not count, or a steep function would excuse any error.
+    """
+    halves = 0.5 ** torch.arange(32, dtype=start.dtype, device=start.device)[:, None]
+    shares, start, base, end = halves[:7], start[:, None], base[:, None], end[:, None]
+    changes = function(start.lerp(end, shares)) - base
+    # The distance to a set is flat inside it. Its growth is measured from a place where it has begun.
+    if (flat := (changes[:, 1] <= 0) & (changes[:, 0] > 0)).any():
+        places = end[flat].lerp(start[flat], halves)
+        heights = function(places)
+        first = (heights > base[flat]).byte().argmax(1, keepdim=True)
+        begun = places.take_along_dim(first[..., None], 1)
+        changes[flat] = function(begun.lerp(end[flat], shares)) - heights.gather(1, first)
+    sizes = changes.abs() / shares.T**2
+    steady = (sizes[:, :-1] > 0) & (sizes[:, :-1] < 100 * sizes[:, 1:])
+    return sizes[:, :-1].where(steady, torch.inf).amin(1).nan_to_num(0, 0)
 
 
 def precision(dim: int) -> float:
@@ -94,12 +128,34 @@ class Bounds(Rows):
         return action + share_of_fall * (self.fall + self.least_size)
 
     def measured_fall(self, oracle: Oracle) -> Tensor:
-        """Growth that is faster than quadratic does not count, or a steep J would excuse any error."""
-        shares = 0.5 ** torch.arange(7, dtype=self.x.dtype, device=self.x.device)
-        values = oracle.initial(self.foot[:, None].lerp(self.origin[:, None], shares[:, None]))
-        falls = (values - self.reached[:, None]).abs() / shares**2
-        steady = (falls[:, :-1] > 0) & (falls[:, :-1] < 100 * falls[:, 1:])
-        return falls[:, :-1].where(steady, torch.inf).amin(1).nan_to_num(0, 0)
+        return growth(oracle.initial, self.foot, self.reached, self.origin)
+
+    def measured_rise(self, oracle: Oracle) -> Tensor:
+        """Of J about the foot, over moves that a kink of H at 0 allows."""
+        _, _, moves = tangents(
+            partial(oracle.energy, times=self.times), 1e-100 * self._waves().expand(len(self), -1, -1)
+        )
+        foot, reached = (a.repeat_interleave(moves.shape[1], 0) for a in (self.foot, self.reached))
+        return growth(oracle.initial, foot, reached, foot - moves.flatten(0, 1)).view(len(self), -1).amax(1)
+
+    def measured_rounding(self, oracle: Oracle) -> Tensor:
+        """How much J and t H change with the last bits of the foot and the momentum.
+
+        That shows terms that cancel inside the functions, as those of x^T Q x do where Q is singular.
+        """
+        centres = torch.stack([self.foot, self.momentum], 1)[:, :, None]
+        values = oracle.both(centres * (1 + 4 * EPS * self._waves()), self.times)
+        return 4 * (values.amax(2) - values.amin(2)).nan_to_num(0, 0).sum(1)
+
+    def _waves(self) -> Tensor:
+        """Six irregular directions, [6, n]."""
+        return torch.arange(1, 1 + 6 * self.x.shape[1]).to(self.x).square().sin().view(6, -1)
+
+    def allowed(self, tolerance: float | None) -> Tensor:
+        """The largest gap that can be accepted, apart from rounding."""
+        if tolerance is None:
+            return RELATIVE_TOLERANCE * self.size() + self.least_size / 100
+        return torch.full_like(self.fall, tolerance)
 
     def within(self, share: float, tolerance: float | None) -> Tensor:
         """Whether the gap is within rounding, or within half the tolerance or this share of the size."""

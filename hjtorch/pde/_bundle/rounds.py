@@ -18,8 +18,9 @@ from hjtorch.pde._bundle.oracle import Bounds, Oracle, hessians, precision, tang
 
 # The gap to aim for, as a share of the size.
 AIM = 1e-8
-# A point is given up after this many rounds in which its gap has not halved.
-_PATIENCE = 25
+# A point is given up after this many rounds in which its gap has not halved: the first number if its answer
+# can be accepted, and the second if it would be refused.
+_PATIENCE = 25, 75
 # The shares of a Newton step at which the next centre may lie. The last stays where it is.
 _SHARES = (1.0, 0.5, 0.2, 0.05, 2.0, 0.0)
 
@@ -91,7 +92,11 @@ def refine(oracle: Oracle, start: Bounds, tolerance: float | None) -> Iterator[B
         # The bounds started afresh, so progress counts from the first round, and not from the first stage.
         halved = (state.gap() < state.mark / 2) | (afresh & state.gap().isfinite())
         state.mark, state.idle = state.gap().where(halved, state.mark), (state.idle + 1) * ~halved
-        done = state.within(AIM, tolerance) | (state.idle > _PATIENCE)
+        # On a flat minimum of J all other sizes are 0, while long moves cancel and leave their rounding.
+        if (slow := state.idle == _PATIENCE[0] // 2).any():
+            state.least_size[slow] = state.least_size[slow].maximum(1e-8 * state[slow].measured_rise(oracle))
+        patience = torch.where(state.is_below(state.allowed(tolerance), roundings=32), *_PATIENCE)
+        done = state.within(AIM, tolerance) | (state.idle > patience)
         if done.any():
             yield state[done]
             state = state[~done]
