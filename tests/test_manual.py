@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import pkgutil
 import re
 import runpy
 import sys
@@ -11,16 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import hjtorch
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = sorted((ROOT / "examples").glob("[a-z]*.py"))
-PACKAGE = Path(hjtorch.__file__).parent
 DOCUMENTED = [
-    module.name
-    for module in pkgutil.walk_packages([str(PACKAGE)], "hjtorch.")
-    if ">>>" in Path(importlib.util.find_spec(module.name).origin).read_text(errors="ignore")
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted((ROOT / "hjtorch").rglob("*.py"))
+    if b">>>" in path.read_bytes()
 ]
 
 

@@ -28,7 +28,7 @@ def eps(request, method):
 
 def layer(method, dim=None, times=0, heads=(), neurons=NEURONS):
     """Arguments that suit the method. For pruning, each neuron wins near its own p."""
-    dim = dim or {"prune": 2 - bool(times), "screen": 67}[method]
+    dim = dim or {"prune": 2 - bool(times), "screen": 99}[method]
     x, p = torch.randn(POINTS[method], dim), torch.randn(*heads, neurons, dim)
     gamma = p.square().sum(-1) / 2 if method == "prune" else torch.randn(p.shape[:-1])
     timed = {"t": torch.rand(len(x), times), "theta": torch.randn(*gamma.shape, times) / 10}
