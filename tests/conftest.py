@@ -19,6 +19,20 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def failed_factors_are_nan(monkeypatch):
+    """As on CUDA. The CPU leaves finite numbers there, which can hide that a failure was not handled."""
+    cholesky_ex = torch.linalg.cholesky_ex
+
+    def factor(*args, **kwargs):
+        root, failed = result = cholesky_ex(*args, **kwargs)
+        if failed.any():
+            root.detach()[failed > 0] = torch.nan
+        return result
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", factor)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
     """Triton's interpreter patches the whole language anew for every helper that a kernel calls.

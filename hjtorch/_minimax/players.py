@@ -18,7 +18,14 @@ EPS = torch.finfo(torch.float64).eps
 def factor(matrix: Tensor, added: float = 1e-200) -> Tensor:
     """The Cholesky factor of added I + a matrix that is positive semidefinite up to rounding."""
     diagonal = matrix.diagonal(0, -2, -1).abs()
-    return torch.linalg.cholesky_ex(matrix + (4 * matrix.shape[-1] * EPS * diagonal + added).diag_embed())[0]
+    shift = 4 * matrix.shape[-1] * EPS * diagonal
+    for _ in range(5):  # Where rounding exceeds the shift, the factor fails, and CUDA then returns NaN.
+        root, failed = torch.linalg.cholesky_ex(matrix + (shift + added).diag_embed())
+        failed = (failed > 0)[..., None] & diagonal.isfinite()
+        if not failed.any():
+            break
+        shift = shift.where(~failed, 1000 * shift + EPS * diagonal.amax(-1, keepdim=True))
+    return root
 
 
 def total(a: Tensor) -> Tensor:

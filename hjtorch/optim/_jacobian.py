@@ -38,6 +38,7 @@ class Rows:
 
     def add(self, values: Tensor, target: Tensor) -> Tensor:
         """Add values [residuals, ...] to their rows of `target`."""
+        values = values.to(target.device)
         values = values if self.order is None else values[self.order.to(values.device)]
         if len(values) == self.height and not self.offset:
             return target.add_(values)

@@ -124,6 +124,15 @@ def test_no_disturbance_raises_the_value_and_the_worst_forces_the_lower_bound(
     assert (lower <= values[-1] + 1e-9).all() and (values[-1] <= upper + 1e-7).all()
 
 
+@pytest.mark.parametrize("states", [3, 4, 6])
+def test_a_last_step_with_fewer_controls_than_states(states, backend):
+    """The Newton system is then singular, and rounding can make it indefinite."""
+    (A, B), x = random_system(states, 2), randn(1000, states)
+    V = reach(A, B, controls=SETS["ellipsoid"](2), target=TARGETS["1-norm"](states), horizon=0.75, steps=1)
+    own, held = one_step(A, B, 0.75)
+    assert torch.allclose(V(x), V.target(x @ own.T + V.control(x) @ held.T), atol=1e-6)
+
+
 def test_the_guarantee_holds_from_between_two_steps():
     A, B = DOUBLE_INTEGRATOR
     V = reach(

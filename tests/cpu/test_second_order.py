@@ -123,7 +123,7 @@ def skipping(method, neurons, heads=None, dtype=torch.float32):
     [
         ("prune", 700, None, torch.float32),
         ("prune", 400, 2, torch.float64),
-        ("screen", 2500, 2, torch.float32),
+        ("screen", 4000, 2, torch.float32),
         ("screen", 8500, None, torch.float32),
         ("pairs", 300, 2, torch.float32),
         ("pairs", 2500, None, torch.float64),
