@@ -16,18 +16,19 @@ namespace {
 
 constexpr Size kPruneMaxWidth = 8;
 
-// Points or neurons as columns: a row for each coordinate, and a last row of their indices.
+// Points or neurons as columns: a row for each coordinate, for neurons a row of gamma, and a last row of
+// their indices.
 struct Table {
   Real* data;
   Size rows, stride, count;
 
   static Size stride_for(Size count) { return round_up(count + kPanel, 2 * kPanel) + kPanel; }
   Real* row(Size k) const { return data + k * stride; }
-  Int* numbers() const { return reinterpret_cast<Int*>(row(rows - 1)); }
+  Int* indices() const { return reinterpret_cast<Int*>(row(rows - 1)); }
   Table columns(Size first, Size size) const { return {data + first, rows, stride, size}; }
 
   void number_in_order() const {
-    for (Size i = 0; i < count; i += kLanes) store(numbers() + i, lane_numbers() + Int(i));
+    for (Size i = 0; i < count; i += kLanes) store(indices() + i, lane_numbers() + Int(i));
   }
 };
 
@@ -242,8 +243,8 @@ class Pruner {
 
     const auto finish = [&](const Table& points, const Table& neurons, bool safe = true) {
       const Matrix p{neurons.data, 1, neurons.stride}, theta{neurons.row(layer.dim), 1, neurons.stride};
-      leaf(Points{points.data, stride, points.count, 0, points.numbers()},
-           Neurons{p, theta, neurons.row(width_), neurons.count, neurons.numbers()}, safe);
+      leaf(Points{points.data, stride, points.count, 0, points.indices()},
+           Neurons{p, theta, neurons.row(width_), neurons.count, neurons.indices()}, safe);
     };
 
     // The second part goes first: a partition overwrites entries past its end, which must be finished by

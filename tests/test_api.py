@@ -16,7 +16,7 @@ import hjtorch
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 PUBLIC = {
-    "hjtorch": "backend_for control fit functional nn optim pde plot",
+    "hjtorch": "backend_for control convex fit functional nn optim pde plot",
     "hjtorch.functional": "lax_oleinik log_sum_exp max_plus",
     "hjtorch.nn": """MaxPlusHJ LogSumExpHJ ViscousHJ LaxOleinikHJ ConcaveLaxOleinikHJ RiccatiHJ
         IntegratedRiccatiHJ StableNet EulerNet AntisymmetricNet VerletNet LeapfrogNet HamiltonianNet
@@ -24,13 +24,14 @@ PUBLIC = {
     "hjtorch.pde": """conjugate hamiltonian check prune solves solve tangent_planes commute chain riemann
         entropy_solution cole_hopf inviscid_limit Solution Chain ColeHopfSolution EntropySolution Assumptions
         Verdict""",
+    "hjtorch.convex": "Norm SquaredNorm Ball Ellipsoid Box Polytope Union ConvexFunction",
     "hjtorch.control": "reach Reach Bounds Trajectory",
     "hjtorch.fitting": "fit Fit Concave",
     "hjtorch.optim": "HessianFree StepReport",
     "hjtorch.mnist": "load train load_model Settings Data Split Processes Result",
 }
 # Each part may import those after it.
-ORDER = ["cli", "mnist", "fitting", "control", "pde", "_minimax", "nn", "functional", "_ops", "kernels"]
+ORDER = "cli mnist fitting control pde _minimax nn convex functional _ops kernels".split()
 
 
 def rows(module):
