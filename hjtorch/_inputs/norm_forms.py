@@ -144,6 +144,26 @@ def _stretched(form: NormForm, factor: Tensor | float) -> NormForm:
     return form._replace(matrix=matrix, lower=upper if form.lower is form.upper else form.lower, upper=upper)
 
 
+def _stacked(a: NormForm, b: NormForm, order: float) -> NormForm:
+    """The norm of this order over the rows of two norms. One that has a single row is of every order."""
+    offsets = []
+    for form in a, b:
+        is_full = form.matrix is not None and form.matrix.ndim == 2
+        if not is_full or form.lower is not form.upper or (form.order != order and len(form.matrix) > 1):
+            raise _Unknown
+        moved = None if form.center is None else (form.matrix * form.center).sum(1)
+        offsets.append(_plus(form.upper, moved))
+    if (a.squared, a.sign) != (b.squared, b.sign):
+        raise _Unknown
+    offset = None
+    if any(each is not None for each in offsets):
+        zeros = (form.matrix.new_zeros(len(form.matrix)) for form in (a, b))
+        offset = torch.cat(list(map(_plus, zeros, offsets)))
+    radius, slope = _plus(a.radius, b.radius), _plus(a.slope, b.slope)
+    matrix = torch.cat([a.matrix, b.matrix])
+    return NormForm(order, a.squared, a.sign, matrix, None, offset, offset, radius, slope)
+
+
 class _Reader(TorchFunctionMode):
     def __init__(self, dim: int, like: Tensor) -> None:
         super().__init__()
@@ -211,6 +231,11 @@ class _Reader(TorchFunctionMode):
         axes = 0 if isinstance(first, NormForm) else args[0].ndim - 1 if first else 0
         if name in ("div", "truediv") and len(rest) == 1:
             return self._multiplied(first, 1 / self._constant(rest[0], axes))
+        if name == "maximum" and len(rest) == 1 and first and self._formula(rest[0]):
+            a, b = self._as_form(first), self._as_form(self._formula(rest[0]))
+            if a.squared or a.sign < 0 or any(f.radius is not None or f.slope is not None for f in (a, b)):
+                raise _Unknown
+            return _stacked(a, b, math.inf)
         if name == "neg":
             return self._multiplied(first, self._constant(-1, 0))
         if name == "abs" and isinstance(first, _Affine):
@@ -261,9 +286,12 @@ class _Reader(TorchFunctionMode):
         return formula._replace(offset=_plus(formula.offset, term))
 
     def _sum(self, a: Any, b: Any) -> NormForm:
-        """Of a form and an affine function."""
+        """Of a form and an affine function, of two 1-norms, or of two squared 2-norms."""
         a, b = (b, a) if isinstance(a, _Affine) else (a, b)
-        if not isinstance(b, _Affine) or b.rows != 1:
+        if not isinstance(b, _Affine):
+            a, b = self._as_form(a), self._as_form(b)
+            return _stacked(a, b, 2.0 if a.squared else 1.0)
+        if b.rows != 1:
             raise _Unknown
         form, slope = self._as_form(a), _mapped(b, self.like.new_ones(1, 1)).matrix[0]
         lowered = _plus(None if b.center is None else (slope * b.center).sum(), b.offset)
