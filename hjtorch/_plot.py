@@ -89,8 +89,9 @@ def _as_point(point: Tensor | Sequence[float], function: Callable) -> Tensor:
 
 def _check_axes(axes: Any, dim: int, t: float | Tensor | None) -> list[Any]:
     """The axes, with negative indices counted from the end."""
-    given = list(axes) if isinstance(axes, Sequence) else []
-    found = [k if k == "t" else range(dim)[k] for k in given if k == "t" or k in range(-dim, dim)]
+    given = axes.tolist() if hasattr(axes, "tolist") else axes
+    given = list(given) if isinstance(given, Sequence) else []
+    found = [k if k == "t" else int(k) % dim for k in given if k == "t" or k in range(-dim, dim)]
     if len(given) != 2 or len(set(found)) != 2:
         raise ValueError(
             f'axes must be two different coordinates from 0 to {dim - 1}, or one of them and "t", got '

@@ -25,7 +25,7 @@ def zero_level(ax):
 
 def test_the_zero_level_of_a_ball_is_the_circle_in_which_the_plane_cuts_it(ax, device):
     ball = convex.Ball([0.0, 1.0, 0.0, -0.5], 1.0).to(device)
-    assert plot(ball, [0.6, 9, 0, 9], axes=(-1, 1), limits=((-2, 1), (0, 2)), ax=ax) is ax
+    assert plot(ball, [0.6, 9, 0, 9], axes=torch.tensor([-1, 1]), limits=((-2, 1), (0, 2)), ax=ax) is ax
     assert np.allclose(np.hypot(*(zero_level(ax) - [-0.5, 1]).T), 0.8, atol=1e-3)
     assert (ax.get_xlabel(), ax.get_ylabel(), ax.get_xlim()) == ("x[3]", "x[1]", (-2, 1))
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from hjtorch._inputs.functions import Function, call, hold
+from hjtorch._inputs.functions import Function, call, hold, identify
 from hjtorch._inputs.points import check_floating
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import readable
 from hjtorch.convex._formulas import (
     MATRIX_SHAPES,
@@ -187,7 +188,7 @@ class Polytope(ConvexFunction):
         return max_plus(x, self.A.to(x), self.b.to(x))
 
 
-class Union(nn.Module):
+class Union(ModuleWithSettings):
     """The least of several functions, which is at most 0 on the union of their sets: [..., n] -> [...].
 
     A part is any convex function of [..., n]. The parts of a union among them become parts of this one.
@@ -216,6 +217,11 @@ class Union(nn.Module):
     def active(self, x: Tensor) -> Tensor:
         """The index of the least part, [...]. Of equal parts the first wins."""
         return self._values(x).argmin(-1)
+
+    def _required_settings(self) -> dict[str, Any]:
+        """The parts that are plain functions. The others have settings of their own."""
+        plain = ((k, part) for k, part in enumerate(self.parts) if not isinstance(part, ModuleWithSettings))
+        return {"parts": len(self.parts)} | {f"part {k}": identify(part, self.dim) for k, part in plain}
 
     def _values(self, x: Tensor) -> Tensor:
         check_floating(x, "x")

@@ -16,7 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from hjtorch._inputs.convexity import require_convexity
-from hjtorch._inputs.functions import Function, call, require_autograd, require_finite, trainable_tensors
+from hjtorch._inputs.functions import (
+    Function,
+    call,
+    require_autograd,
+    require_finite,
+    require_separate,
+    trainable_tensors,
+)
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.norm_forms import NormForm
 from hjtorch._inputs.regions import Hull, Region, Space
@@ -206,6 +213,8 @@ class Route:
         )
         at = within.chords(9)[0] if points is None else points.clone()
         values = call(function, at, name)
+        if before is None:
+            require_separate(function, at, values, name)
         if not proved:
             require_autograd(function, within.chords(16)[0], name)
         if points is not None:

@@ -79,7 +79,7 @@ class HopfSolution(ModuleWithSettings):
 
     def _required_settings(self) -> dict[str, Any]:
         is_layer = isinstance(self.initial, MaxPlusHJ)
-        dim = self.initial.dim if is_layer else self._dim or 3
+        dim = self.initial.dim if is_layer else self._dim
         functions = {f"hamiltonian {k}": identify(h, dim) for k, h in enumerate(self.hamiltonians)}
         data = {} if is_layer else {"initial": identify(self.initial, dim)}
         return {"convexity": list(self.convexities), **functions, **data}

@@ -89,9 +89,7 @@ class ColeHopfSolution(ModuleWithSettings):
         return f"eps={self.eps}, tolerance={self.tolerance}, seed={self.seed}"
 
     def _required_settings(self) -> dict[str, Any]:
-        # The dimension is not known until a call, so take the first that the data accept.
-        found = [identify(self.initial, dim) for dim in (1, 2, 3)]
-        return {"initial": next((each for each in found if each.values is not None), found[0])}
+        return {"initial": identify(self.initial, None)}
 
     def _integrals(self, quantity: str, x: Tensor, t: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """For groups of points: their rows, the quantity, its error, and a bound [B] on its rounding."""

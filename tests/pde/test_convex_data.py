@@ -255,6 +255,9 @@ def test_a_form_that_is_read_has_the_values_of_its_function():
         lambda x: torch.rsub(x, c).amax(-1),
         lambda x: ((x - c.to(x)) * x.new_tensor([1, 2, 3])).norm(dim=-1),
         lambda x: ((x - 1) @ square * (x - 1)).sum(-1),
+        lambda x: ((x[..., 0] - 1) ** 2 + 3 * (x - c)[..., 1].square() + x[..., 2] ** 2).sqrt() - 1,
+        lambda x: 1 - x[:, 0].abs() + x[:, 1] - 2 * one_norm(linear(x - 2)),
+        lambda x: torch.maximum(x[..., 0].abs(), 2 * (x + c)[..., 1:].abs().amax(-1)) - 1,
     ]
 
     def reuses_its_centre(x):
@@ -265,6 +268,13 @@ def test_a_form_that_is_read_has_the_values_of_its_function():
 
     others = [
         reuses_its_centre,
+        lambda x: x[:, 0].abs() - x[:, 1].abs(),
+        lambda x: x[:, 0].abs() + x[:, 1] ** 2,
+        lambda x: x[:, 0].abs() + x[:, 1:].norm(dim=-1),
+        lambda x: x[:, 0] ** 2 + one_norm(x[:, 1:]) ** 2,
+        lambda x: torch.maximum(x[:, 0].abs() - 1, x[:, 1].abs()),
+        lambda x: torch.maximum(-x[:, 0].abs(), -x[:, 1].abs()),
+        lambda x: torch.maximum(x[:, 0].abs(), x[:, 1:].amax(-1)),
         lambda x: x.max(-1).indices * 1.0,
         lambda x: c.to(x).norm() * x.to(c.dtype).norm(dim=-1),
         lambda x: (1 + x.square().sum(-1)).sqrt(),
@@ -304,6 +314,23 @@ def test_saving_copying_and_modes(initial):
         torch.export.export(solution, (x, 1.0))
 
 
+@pytest.mark.parametrize("dim", [2, 5, 300])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda f: solve(f, kinetic),
+        lambda f: solve(convex.Norm(), f),
+        lambda f: solve(convex.Union(convex.Ball(0, 1), f), kinetic),
+        lambda f: pde.cole_hopf(f, eps=0.1),
+    ],
+)
+def test_a_state_dict_tells_functions_of_one_dimension_apart(build, dim):
+    first, again, second = (build(lambda x, a=a: kinetic(x @ (a * torch.eye(dim)))) for a in (1, 1, 2))
+    again.load_state_dict(first.state_dict())
+    with pytest.raises(RuntimeError, match="a different function"):
+        second.load_state_dict(first.state_dict())
+
+
 @pytest.mark.parametrize(
     ("initial", "hamiltonian", "convexity", "error", "message"),
     [
@@ -320,6 +347,8 @@ def test_saving_copying_and_modes(initial):
         (lambda x: x.square(), kinetic, "convex", ValueError, "initial must map"),
         (lambda x: kinetic(x.detach()), kinetic, "convex", ValueError, "bypasses autograd"),
         (lambda x: kinetic(x) * math.nan, kinetic, "convex", ValueError, "initial must"),
+        (lambda x: kinetic(x - x.mean(0)), kinetic, "convex", ValueError, "must depend on each point alone"),
+        (convex.Norm(), convex.Norm, "convex", TypeError, "is the class Norm"),
         (torch.ones(2), kinetic, "convex", TypeError, "initial must be a function"),
     ],
 )
