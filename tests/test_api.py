@@ -31,7 +31,19 @@ PUBLIC = {
     "hjtorch.mnist": "load train load_model Settings Data Split Processes Result",
 }
 # Each part may import those after it.
-ORDER = "cli mnist fitting control pde _minimax nn convex functional _ops kernels".split()
+ORDER = [
+    "cli",
+    "mnist",
+    "fitting",
+    "control",
+    "pde",
+    "_minimax",
+    "nn",
+    "convex",
+    "functional",
+    "_ops",
+    "kernels",
+]
 
 
 def rows(module):
