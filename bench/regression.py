@@ -116,7 +116,10 @@ def accuracy(table: Table, args: argparse.Namespace) -> None:
 
 
 def speed(table: Table, args: argparse.Namespace) -> None:
-    """cvxreg builds a dense matrix of rows^3 numbers, and needs over 10 GB at 1,000 rows. It runs at 200."""
+    """cvxreg builds a dense matrix of rows^3 numbers, and needs over 10 GB at 1,000 rows.
+
+    So it runs above 200 rows only if --rows asks for them.
+    """
     from bench.cnls import cnls
 
     for rows in args.rows or (200, 1000):
@@ -126,7 +129,7 @@ def speed(table: Table, args: argparse.Namespace) -> None:
             "hjtorch, 8 neurons": partial(increasing_concave, neurons=8),
             "CNLS, violated pairs": cnls,
             "CNLS, all pairs": partial(cnls, all_pairs=True),
-        } | ({"cvxreg": cvxreg} if rows <= 200 and find_spec("cvxreg") else {})
+        } | ({"cvxreg": cvxreg} if (rows <= 200 or args.rows) and find_spec("cvxreg") else {})
         for name, method in methods.items():
             error, seconds = data.measure(method)
             table.add(rows=rows, method=name, error=error, seconds=seconds)
