@@ -122,6 +122,9 @@ def test_the_gap_covers_terms_that_cancel_inside_the_data():
     solution = solve(lambda x: (x @ square * x).sum(-1), lambda p: p.norm(dim=-1))
     exact = ((x @ row).abs() - 0.1 * row.norm()).relu() ** 2
     assert ((solution(x, 0.1) - exact).abs() <= solution.gap(x, 0.1)).all()
+    # At a late time the foot is near, but the planes that prove it touch far away.
+    solution, x = solve(solution.initial, lambda p: one_norm(p) + kinetic(p)), torch.randn(20, 3)
+    assert (solution(x, 1e3).abs() <= solution.gap(x, 1e3)).all()
 
 
 @pytest.mark.parametrize("order", [1, math.inf])

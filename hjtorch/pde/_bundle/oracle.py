@@ -138,14 +138,19 @@ class Bounds(Rows):
         foot, reached = (a.repeat_interleave(moves.shape[1], 0) for a in (self.foot, self.reached))
         return growth(oracle.initial, foot, reached, foot - moves.flatten(0, 1)).view(len(self), -1).amax(1)
 
+    def proof(self) -> tuple[Tensor, Tensor]:
+        """The points [B, 2, K, n] at which the bounds use J and t H, and their weights [B, 2, K]."""
+        points = torch.stack([self.foot, self.momentum], 1)[:, :, None]
+        return points, torch.ones_like(points[..., 0])
+
     def measured_rounding(self, oracle: Oracle) -> Tensor:
-        """How much J and t H change with the last bits of the foot and the momentum.
+        """How much J and t H change with the last bits of the points that prove the bounds.
 
         That shows terms that cancel inside the functions, as those of x^T Q x do where Q is singular.
         """
-        centres = torch.stack([self.foot, self.momentum], 1)[:, :, None]
-        values = oracle.both(centres * (1 + 4 * EPS * self._waves()), self.times)
-        return 4 * (values.amax(2) - values.amin(2)).nan_to_num(0, 0).sum(1)
+        points, weights = self.proof()
+        values = torch.stack([oracle.both(points * (1 + 4 * EPS * a), self.times) for a in self._waves()])
+        return 4 * (weights * (values.amax(0) - values.amin(0)).nan_to_num(0, 0)).sum((1, 2))
 
     def _waves(self) -> Tensor:
         """Six irregular directions, [6, n]."""

@@ -46,6 +46,10 @@ class Bundles(Bounds):
     proof_points: Tensor  # [B, 2, K, n], the planes that give those two
     proof_weights: Tensor  # [B, 2, K]
 
+    def proof(self) -> tuple[Tensor, Tensor]:
+        points, weights = super().proof()
+        return torch.cat([points, self.proof_points], 2), torch.cat([weights, self.proof_weights], 2)
+
 
 class _Scaled(NamedTuple):
     """The models about the centres, in units of the gap and of the planes' own spread in each coordinate."""
