@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from bench.measure import Table, peak_megabytes
-from bench.pinn_problems import LARGE, PROBLEMS, Condition, Pinn, func_field
+from bench.pinn_problems import LARGE, PROBLEMS, UNSOLVED, Condition, Pinn, func_field
 from hjtorch.optim import HessianFree
 
 Method = Callable[[Pinn, float], Iterator[object]]  # yields after each iteration
@@ -156,13 +156,13 @@ def run(make: Callable[[], Pinn], method: Method, seed: int, seconds: float) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, problems = argparse.ArgumentParser(description=__doc__), PROBLEMS | UNSOLVED | LARGE
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float64", choices=["float32", "float64"])
     parser.add_argument("--seconds", type=float, default=15, help="for each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
-    parser.add_argument("--problems", nargs="+", choices=[*PROBLEMS, *LARGE], default=[*PROBLEMS])
+    parser.add_argument("--problems", nargs="+", choices=problems, default=[*PROBLEMS])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
     args = parser.parse_args()
     if args.quick:
@@ -178,7 +178,7 @@ def main() -> None:
             if name in LARGE and label in ("LM", "SSBroyden"):
                 continue  # their matrices take 3.4 GB
             run(PROBLEMS["reaction"], METHODS[label], 0, 0.1)  # imports and first calls
-            results = [run((PROBLEMS | LARGE)[name], METHODS[label], s, args.seconds) for s in args.seeds]
+            results = [run(problems[name], METHODS[label], s, args.seconds) for s in args.seeds]
             for seed, result in zip(args.seeds, results, strict=True):
                 table.add(problem=name, method=label, seed=seed, **result)
             medians[label] = statistics.median(result["error"] for result in results)

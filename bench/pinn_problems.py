@@ -151,15 +151,27 @@ def reaction() -> Pinn:
     return Pinn(mlp(2, 20, 20, 20, 1), [pde, known(exact, faces(box, 100, [(1, 0)])), periodic()], exact, box)
 
 
-def convection() -> Pinn:
+class Centred(nn.Module):
+    """Maps a box to [−1, 1] along each axis."""
+
+    def __init__(self, box: Tensor) -> None:
+        super().__init__()
+        self.centre, self.radius = box.mean(0), (box[1] - box[0]) / 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.centre) / self.radius
+
+
+def convection(centred: bool = True) -> Pinn:
+    """Unless the inputs are centred, a net can lower the loss by a jump that lies between the points."""
     box = torch.tensor([[0.0, 0], [2 * pi, 1]])
 
     def exact(z):
         return (z[..., :1] - 40 * z[..., 1:]).sin()
 
     pde = equations(box, 1000, lambda u, x: [u(0, 1) + 40 * u(0, 0)])
-    pde.x[:, 1] = torch.linspace(0, 1, 1000)  # Between random times, a net can drop to a constant unseen.
-    return Pinn(mlp(2, 20, 20, 20, 1), [pde, known(exact, faces(box, 100, [(1, 0)])), periodic()], exact, box)
+    net = nn.Sequential(Centred(box) if centred else nn.Identity(), mlp(2, 20, 20, 20, 1))
+    return Pinn(net, [pde, known(exact, faces(box, 100, [(1, 0)])), periodic()], exact, box)
 
 
 def kovasznay() -> Pinn:
@@ -226,6 +238,7 @@ PROBLEMS = {
     make.__name__.replace("_", "-"): make
     for make in (poisson, helmholtz, wave, reaction, convection, kovasznay, inverse_burgers, klein_gordon)
 }
+UNSOLVED = {"raw-convection": partial(convection, centred=False)}
 LARGE = {  # 20,601 weights and 10,000 points
     "large-helmholtz": partial(helmholtz, (100, 100, 100), 10000),
     "large-burgers": partial(inverse_burgers, (100, 100, 100), 10000),

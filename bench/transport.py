@@ -1,7 +1,9 @@
 """HessianFree beside L-BFGS on the smoothed dual of semi-discrete optimal transport.
 
 The loss is mean f(x) + mean gamma for a `LogSumExpHJ` f. Its gradient is each site's missing mass, and the
-figure is the time until the sum of their absolute values is at most `--tolerance`.
+figure is the time until the sum of their absolute values is at most `--tolerance`. Measuring that error is
+off the clock. The last rows switch off HessianFree's estimate of the Hessian, and then also its reuse of
+directions.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -18,26 +21,32 @@ from torch import Tensor
 from bench.measure import Table
 from bench.optim import Finished
 from hjtorch.nn import LogSumExpHJ
-from hjtorch.optim import HessianFree
+from hjtorch.optim import HessianFree, _newton, _offsets
 
-Method = Callable[[Tensor, Callable[[], Tensor], Callable[[float], None]], None]
+Note = Callable[[Callable[[], Tensor]], None]  # takes a function that gives the gradient
+Method = Callable[[Tensor, Callable[[], Tensor], Note], None]
 
 
-def hessian_free(gamma: Tensor, loss: Callable[[], Tensor], note: Callable[[float], None]) -> None:
+def hessian_free(gamma: Tensor, loss: Callable[[], Tensor], note: Note) -> None:
     optimizer = HessianFree([gamma])
     while True:
         optimizer.step(loss)
-        note(torch.autograd.grad(loss(), gamma)[0].abs().sum().item())
+        note(lambda: torch.autograd.grad(loss(), gamma)[0])
 
 
-def lbfgs(gamma: Tensor, loss: Callable[[], Tensor], note: Callable[[float], None], history: int) -> None:
+def without_estimate(gamma: Tensor, loss: Callable[[], Tensor], note: Note, pairs: int) -> None:
+    with patch.object(_offsets, "MAX_SIZE", 0), patch.object(_newton, "PAIRS", pairs):
+        hessian_free(gamma, loss, note)
+
+
+def lbfgs(gamma: Tensor, loss: Callable[[], Tensor], note: Note, history: int) -> None:
     optimizer = torch.optim.LBFGS([gamma], 1, 10**6, None, 0, 0, history, "strong_wolfe")
     scale = 1e6  # L-BFGS drops every update whose yᵀs is under 1e-10.
 
     def closure() -> Tensor:
         gamma.grad = None
         (value := scale * loss()).backward()
-        note(gamma.grad.abs().sum().item() / scale)
+        note(lambda: gamma.grad / scale)
         return value
 
     while True:
@@ -48,6 +57,8 @@ METHODS: dict[str, Method] = {
     "HessianFree": hessian_free,
     "L-BFGS(10)": partial(lbfgs, history=10),
     "L-BFGS(100)": partial(lbfgs, history=100),
+    "no estimate": partial(without_estimate, pairs=_newton.PAIRS),
+    "no estimate, no reuse": partial(without_estimate, pairs=0),
 }
 
 
@@ -58,9 +69,11 @@ def run(method: Method, seed: int, args: argparse.Namespace) -> tuple[float, flo
     layer = LogSumExpHJ.from_parameters(p=p, gamma=p.square().sum(1) / 2, eps=args.eps).requires_grad_(False)
     gamma, least, start = layer.gamma.requires_grad_(), math.inf, time.perf_counter()
 
-    def note(error: float) -> None:
-        nonlocal least
-        least = min(least, error)
+    def note(gradient: Callable[[], Tensor]) -> None:
+        nonlocal least, start
+        pause = time.perf_counter()
+        least = min(least, gradient().abs().sum().item())
+        start += time.perf_counter() - pause
         if least <= args.tolerance or time.perf_counter() > start + args.budget:
             raise Finished
 

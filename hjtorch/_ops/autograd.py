@@ -14,8 +14,9 @@ from torch import Tensor
 
 from hjtorch._ops import chunked, formulas
 from hjtorch._ops.backends import backend_of, cpp
+from hjtorch._ops.estimate import OffsetHessian
 from hjtorch._ops.inputs import Inputs, Sizes, accumulator
-from hjtorch._ops.operator import Operator, Results, register
+from hjtorch._ops.operator import Constants, Operator, Results, register
 from hjtorch._ops.recording import OTHER, recorded_by
 from hjtorch._torch_private import will_execute_node
 
@@ -48,6 +49,12 @@ class Reduce(Operator):
         if inputs.eps is None:
             return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
         return x.new_empty(shape), x.new_empty((*shape, 2), dtype=accumulator(x.dtype))
+
+    @classmethod
+    def keep(cls, ctx: Any, constants: Constants, tensors: tuple, results: Results) -> tuple:
+        if tensors[5] is not None:
+            ctx.offset_hessian = OffsetHessian
+        return super().keep(ctx, constants, tensors, results)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:  # type: ignore[override]

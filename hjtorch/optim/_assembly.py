@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.optim._curvature import Linearisation
-from hjtorch.optim._factor import Factor
+from hjtorch.optim._factor import FEW, factor_of
 from hjtorch.optim._graph import Edge, attempt, pull_back, walk
 from hjtorch.optim._head import Head
 from hjtorch.optim._jacobian import Rows, add_jacobian
@@ -18,7 +18,6 @@ from hjtorch.optim._objective import Objective
 from hjtorch.optim._root import Part, Root
 from hjtorch.optim._space import wide
 
-FEW = 32  # Up to this many parameters, the Jacobian's columns are cheaper than finding its layout.
 MAX_BLOCKS = 64  # Each block of residuals needs a backward pass for its rows.
 
 
@@ -68,7 +67,7 @@ class Assembly:
         self.loose, self.max_loose, self.seed = loose, max_loose, seed
         self.whole, self.offset = height == sum(residuals), sum(residuals[: self.ranks.rank])
         self.residuals = wide(objective.weights.new_zeros(height))
-        self.factor = Factor(self.residuals.new_zeros(height, self.space.size))
+        self.factor = factor_of(self.residuals.new_zeros(height, self.space.size))
         self.expected, self.penalty, self.direct = objective.weights.new_zeros(3, self.space.size)
         self.parts: dict[int, Part] = {}
 
@@ -110,16 +109,18 @@ class Assembly:
 
     def _add(self, i: int, linearisation: Linearisation) -> Seen:
         head, share, seen = linearisation.head, 1 / self.ranks.count, Seen(0)
-        linearisation.pulled = None  # It is as large as the graph, and only products need it.
+        if self.space.size > FEW:
+            linearisation.pulled = None  # It is as large as the graph, and rows do not need it.
         if not (head.recorded and (diagonal := attempt(head.diagonal))):
             return Seen.UNSUPPORTED
         if diagonal.penalty is not None:
             self.penalty += share * diagonal.penalty
             self.direct += share * self.space.join(head.by_parameter(head.slopes))
             seen = Seen.PENALTY if diagonal.exact else Seen.PENALTY | Seen.COUPLED_PENALTY
-        return seen | self._add_rows(i, head, diagonal.outputs, share) if head.cuts else seen
+        return seen | self._add_rows(i, linearisation, diagonal.outputs, share) if head.cuts else seen
 
-    def _add_rows(self, i: int, head: Head, curvature: Tensor, share: float) -> Seen:
+    def _add_rows(self, i: int, linearisation: Linearisation, curvature: Tensor, share: float) -> Seen:
+        head = linearisation.head
         space, outputs, matrix = self.space, head.outputs, self.factor.matrix
         edges, layout = self._layout(i, head)
         loose = sum(space.sizes[k] for k in layout.loose)
@@ -130,7 +131,7 @@ class Assembly:
             weights *= outputs.random(-1 - self.seed - self.offset).sign()  # The probes have other seeds.
         self.offset, seen = self.offset + outputs.size, Seen(0)
         try:
-            add_jacobian(matrix, rows, edges, head.cuts, outputs, weights, space)
+            add_jacobian(matrix, rows, edges, linearisation, weights)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError):  # The layout does not fit this graph.

@@ -16,6 +16,7 @@ BASIS_ELEMENTS = 2**24  # bounds the memory for directions, beyond the two that 
 class Solution(NamedTuple):
     step: Tensor
     directions: Tensor  # [k, n], orthonormal under A, so DᵀD inverts A on their span
+    images: Tensor  # [k, n], A times each
     iterations: int
     exit: CGExit
     lowest: float = 0.0  # pᵀA p / pᵀp of the direction that showed negative curvature
@@ -57,24 +58,43 @@ def conjugate_gradients(
         after = torch.addcmul(residual, q, pr / pq, value=-1)
         curvature, slope, left = ranks.numbers(pq, pr, torch.linalg.vector_norm(after))
         if not math.isfinite(curvature):
-            return Solution(x, directions[:kept], k, "not finite")
+            return Solution(x, directions[:kept], images[:kept], k, "not finite")
         if curvature <= 0:
             if guessing:
                 continue
             if not slope:  # nothing is left but rounding, and p may be 0
-                return Solution(x, directions[:kept], k, "tolerance")
+                return Solution(x, directions[:kept], images[:kept], k, "tolerance")
             # Downhill along p, as far as the same curvature with the other sign would allow.
             (square,) = ranks.numbers(p @ p)
             x.add_(p, alpha=slope / (-curvature or square))
-            return Solution(x, directions[:kept], k, "negative curvature", curvature / square)
+            return Solution(x, directions[:kept], images[:kept], k, "negative curvature", curvature / square)
         x.add_(p, alpha=slope / curvature)
         residual, kept = after, min(kept + 1, slots)
         torch.mul(p, curvature**-0.5, out=directions[kept - 1])
         torch.mul(q, curvature**-0.5, out=images[kept - 1])
         if left <= tolerance:
-            return Solution(x, directions[:kept], k, "tolerance")
+            return Solution(x, directions[:kept], images[:kept], k, "tolerance")
         gains.append(gains[-1] + slope * slope / curvature)
         window = max(3, k // 5)
         if k > 5 and k * (gains[-1] - gains[-1 - window]) < stall * window * gains[-1]:
-            return Solution(x, directions[:kept], k, "stalled")
-    return Solution(x, directions[:kept], cap, "iteration cap")
+            return Solution(x, directions[:kept], images[:kept], k, "stalled")
+    return Solution(x, directions[:kept], images[:kept], cap, "iteration cap")
+
+
+def recycle(directions: Tensor, images: Tensor, base: Operator | None) -> Operator:
+    """A preconditioner from earlier solves: the L-BFGS update of `base` (Morales and Nocedal, 2000).
+
+    The rows are directions p and their images A p with pᵀA p > 0, the oldest first.
+    """
+    upper = (directions @ images.T).triu_()
+    slopes = upper.diagonal()
+    inverse = torch.linalg.solve_triangular(upper, torch.ones_like(slopes).diag(), upper=True)
+    scale = 1 if base else (slopes / images.square().sum(1)).median()
+
+    def apply(vector: Tensor) -> Tensor:
+        a = inverse @ (directions @ vector)
+        rest = vector - a @ images
+        rest = base(rest) if base else scale * rest
+        return rest + ((slopes * a - images @ rest) @ inverse) @ directions
+
+    return apply

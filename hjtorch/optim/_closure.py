@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from hjtorch.optim._graph import edge_of, leaf_of, walk
 from hjtorch.optim._replay import Replay
 from hjtorch.optim._space import Space
 
@@ -64,20 +65,18 @@ class _Interceptor(TorchFunctionMode):
     tensor in the graph.
     """
 
-    def __init__(self, replay: Replay, traits: Traits) -> None:
+    def __init__(self, replay: Replay, traits: Traits, params: list[Tensor]) -> None:
         super().__init__()
-        self.replay, self.traits = replay, traits
+        self.replay, self.traits, self.params = replay, traits, params
         self.losses: list[Tensor] = []
+        self.differentiated: list[Tensor] = []  # by the inputs; they are the loss only if nothing else is
         self.changed_a_call = self.found_a_generator = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.backward or func is torch.autograd.backward:
-            if kwargs.get("gradient") is not None or kwargs.get("grad_tensors") is not None:
-                raise ValueError(f"closure must not pass a gradient to backward(). Return the loss:{EXAMPLE}")
-            self.losses += [args[0]] if isinstance(args[0], Tensor) else args[0]
             self.changed_a_call = True
-            return None
+            return self._backward([args[0]] if isinstance(args[0], Tensor) else list(args[0]), kwargs)
         if func in _OF_A_DIFFERENCE and args[0].requires_grad and args[1].requires_grad:
             if args[0].shape == args[1].shape:  # Otherwise torch must warn.
                 args = (difference := args[0] - args[1]), torch.zeros_like(difference), *args[2:]
@@ -88,10 +87,26 @@ class _Interceptor(TorchFunctionMode):
             self.found_a_generator = True
         return func(*args, **kwargs)
 
+    def _backward(self, roots: list[Tensor], options: dict[str, Any]) -> None:
+        """With `create_graph`, the closure may go on to use its inputs' `.grad`, so those are written."""
+        seeds, inputs = options.get("gradient", options.get("grad_tensors")), []
+        if options.get("create_graph"):
+            leaves = (leaf_of(node) for node, _ in walk([edge_of(root) for root in roots]))
+            inputs = [x for x in leaves if x is not None and not isinstance(x, nn.Parameter)]
+            inputs = [x for x in inputs if not any(x is p for p in self.params)]
+        if inputs:
+            torch.autograd.backward(roots, seeds, create_graph=True, inputs=inputs)
+            self.differentiated += roots * (seeds is None)
+        elif seeds is not None:
+            raise ValueError(f"closure must not pass a gradient to backward(). Return the loss:{EXAMPLE}")
+        else:
+            self.losses += roots
 
-def _parse(result: Any, backward_losses: list[Tensor]) -> Evaluation:
+
+def _parse(result: Any, interceptor: _Interceptor) -> Evaluation:
     loss, outputs = result if isinstance(result, tuple | list) and len(result) == 2 else (result, ())
-    if backward_losses:
+    returned = isinstance(loss, Tensor) and loss.requires_grad
+    if backward_losses := interceptor.losses or ([] if returned else interceptor.differentiated):
         loss = sum(backward_losses[1:], backward_losses[0])
     outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
     if not isinstance(loss, Tensor) or not all(isinstance(output, Tensor) for output in outputs):
@@ -106,7 +121,7 @@ class Evaluator:
     """Evaluates closures during one step: always on the same random draw and from the same buffers."""
 
     def __init__(self, space: Space, cache: Cache) -> None:
-        self.cache = cache
+        self.cache, self.params = cache, space.params
         self.replay = Replay({p.device for p in space.params})
         self.called: list[Sequence[Closure]] = []
         self.intercepted: set[int] = set()  # the ids of the closures whose calls must be changed
@@ -149,7 +164,7 @@ class Evaluator:
     def _call(self, closure: Closure, first: bool) -> Evaluation:
         self.count += 1
         traits = self.cache.traits(closure)
-        interceptor = _Interceptor(self.replay, traits)
+        interceptor = _Interceptor(self.replay, traits, self.params)
         intercept = traits.needs_interception if first else id(closure) in self.intercepted
         # Gradients are on even for a mere value: the closure may differentiate, as a PINN's does.
         with torch.enable_grad(), ExitStack() as stack:
@@ -159,7 +174,7 @@ class Evaluator:
                 stack.enter_context(self.replay.finding_modules())
             if intercept:
                 stack.enter_context(interceptor)
-            evaluation = _parse(closure(), interceptor.losses)
+            evaluation = _parse(closure(), interceptor)
         if interceptor.changed_a_call:
             self.intercepted.add(id(closure))
         if interceptor.changed_a_call or interceptor.found_a_generator:

@@ -66,7 +66,8 @@ class Linearisation:
         self.seeds = [u.detach().requires_grad_() for u in head.output_slopes]
         self.pulled: Tensors | None = None
 
-    def _record(self) -> Tensors:
+    def record(self) -> Tensors:
+        """Jᵀ seeds, with a graph."""
         if self.pulled is None:
             self.pulled, recorded = pull_back_recording(self.head.cuts, self.space.params, self.seeds)
             self.recorded &= recorded
@@ -74,11 +75,11 @@ class Linearisation:
 
     def gradients(self, products_follow: bool) -> Tensors:
         head = self.head
-        pulled = self._record() if products_follow else pull_back(head.cuts, self.space.params, self.seeds)
+        pulled = self.record() if products_follow else pull_back(head.cuts, self.space.params, self.seeds)
         return _add(pulled, head.by_parameter(head.slopes))
 
     def _tangents(self, vector: Tensor) -> Tensors:
-        parts, pulled = self.space.split(vector), self._record()
+        parts, pulled = self.space.split(vector), self.record()
         if not self.recorded:
             raise NotImplementedError("The backward pass could not be recorded.")
         return self.head.tangents(pull_back(pulled, self.seeds, parts), parts)

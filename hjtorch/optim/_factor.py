@@ -1,4 +1,4 @@
-"""Solving (AᵀA + E) x = Aᵀr + q for a diagonal E, by a Cholesky factor of the smaller Gram matrix."""
+"""Solving (AᵀA + E) x = Aᵀr + q for a diagonal E, by a factor of the smaller Gram matrix or of A itself."""
 
 from functools import cached_property
 from itertools import pairwise
@@ -6,9 +6,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hjtorch.optim._jacobian import CHUNK_ELEMENTS
-
+CHUNK_ELEMENTS = 2**21  # bounds the temporaries
 EPSILON = torch.finfo(torch.float64).eps
+FEW = 32  # Up to this many parameters, the Jacobian's columns are cheaper than finding its layout.
+SMALL = 2**18  # the most entries for QR, which holds three copies of them
 BLOCK = 160  # rows of a Gram matrix that one product computes
 
 
@@ -49,8 +50,7 @@ class Factor:
         Rounding leaves the Gram matrix slightly indefinite, so its diagonal is raised until it factors.
         """
         self.free, self.lower = free, shift[:0]  # The last factor is freed first.
-        shift = shift.maximum(EPSILON**2 * self.diagonal)
-        self.shift = shift = shift.where(shift > 0, 1)
+        self.shift = shift = self._positive(shift)
         if self.dual:
             self.inverse = 1 / shift if free is None else free / shift
             system, chunk = (
@@ -73,6 +73,10 @@ class Factor:
             if not failed:
                 break
             system.diagonal().mul_(1 + EPSILON * 10**power)
+
+    def _positive(self, shift: Tensor) -> Tensor:
+        shift = shift.maximum(EPSILON**2 * self.diagonal)
+        return shift.where(shift > 0, 1)
 
     def _substitute(self, vector: Tensor) -> Tensor:
         half = torch.linalg.solve_triangular(self.lower, vector[:, None], upper=False)
@@ -108,3 +112,39 @@ class Factor:
         """An estimate of the number of directions in which AᵀA exceeds E."""
         probe = self.random_residuals(seed)
         return probe @ (self.matrix @ self.solve(probe, None))
+
+
+class QRFactor(Factor):
+    """For a small A. Unlike a Gram matrix, the QR factors of [A; √E] do not square the condition number."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.matrix, self.dual = matrix, False
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        return self.matrix.square().sum(0)
+
+    @cached_property
+    def least_singular_value(self) -> float:
+        """Of the columns that are not zero, once each has a norm of 1."""
+        columns = (self.matrix * self.diagonal.rsqrt())[:, self.diagonal > 0].nan_to_num_(0, 0, 0)
+        height, width = columns.shape
+        return torch.linalg.svdvals(columns)[-1].item() if height >= width > 0 else 0.0
+
+    def factorise(self, shift: Tensor, free: Tensor | None) -> None:
+        roots = self._positive(shift).sqrt()
+        q, upper = torch.linalg.qr(
+            torch.cat([self.matrix if free is None else self.matrix * free, roots.diag()])
+        )
+        eye = (torch.ones_like(roots) if free is None else free.to(roots)).diag()
+        self.q = q[: len(self.matrix)]
+        self.inverse = torch.linalg.solve_triangular(upper, eye, upper=True, left=False)
+
+    def solve(self, r: Tensor | None, q: Tensor | None) -> Tensor:
+        parts = [x @ matrix for x, matrix in ((r, self.q), (q, self.inverse)) if x is not None]
+        return self.inverse @ sum(parts[1:], parts[0])
+
+
+def factor_of(matrix: Tensor) -> Factor:
+    small = matrix.shape[1] <= FEW and matrix.numel() <= SMALL
+    return QRFactor(matrix) if small else Factor(matrix)

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hjtorch.optim._curvature import Linearisation
+from hjtorch.optim._factor import CHUNK_ELEMENTS
 from hjtorch.optim._graph import Edge, map_rows, pull_back
 from hjtorch.optim._layout import Colour, Layout, gradients_at
 from hjtorch.optim._space import Space, Vectors, wide
 
-CHUNK_ELEMENTS = 2**21  # bounds the temporaries
 HIDDEN_PER_OUTPUT = 64  # a guess at the size of a model's inner tensors
 
 
@@ -57,12 +58,11 @@ def add_jacobian(
     matrix: Tensor,
     rows: Rows,
     edges: list[Edge],
-    cuts: list[Edge],
-    outputs: Vectors,
+    linearisation: Linearisation,
     weights: Tensor,
-    space: Space,
 ) -> None:
     """Add the gradient of weights[i] · output[i] to the row of `matrix` that output i belongs to."""
+    space, cuts, outputs = linearisation.space, linearisation.head.cuts, linearisation.head.outputs
     offset, seeds = rows.offset, outputs.views(weights)
     for colour in rows.layout.colours:
         if colour.uses:
@@ -74,7 +74,7 @@ def add_jacobian(
             _add_colour(matrix, colour, parts, offset, edges, space)
         offset += len(colour.residuals)
     if rows.layout.loose:
-        _add_columns(matrix, rows, cuts, outputs, weights, space)
+        _add_columns(matrix, rows, linearisation, weights)
 
 
 def _add_colour(
@@ -124,13 +124,13 @@ def _through_derived(rows: Tensor, colour: Colour, edges: list[Edge], space: Spa
     return wide(map_rows(pull, rows, len(rows)))
 
 
-def _add_columns(
-    matrix: Tensor, rows: Rows, cuts: list[Edge], outputs: Vectors, weights: Tensor, space: Space
-) -> None:
+def _add_columns(matrix: Tensor, rows: Rows, linearisation: Linearisation, weights: Tensor) -> None:
     """The backward pass is linear in its seed, so its derivative by the seed gives the Jacobian's columns."""
+    space, outputs, seeds = linearisation.space, linearisation.head.outputs, linearisation.seeds
     params, everything = [space.params[i] for i in rows.layout.loose], not rows.layout.colours
-    seeds = [torch.zeros_like(x, requires_grad=True) for x in outputs.examples]
-    loose, pulled = space if everything else Vectors(params), pull_back(cuts, params, seeds, graph=True)
+    loose, pulled = space if everything else Vectors(params), linearisation.pulled
+    if not (everything and pulled and linearisation.recorded):
+        pulled = pull_back(linearisation.head.cuts, params, seeds, graph=True)
 
     def column(tangent: Tensor) -> Tensor:
         return outputs.join(pull_back(pulled, seeds, loose.split(tangent)))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from hjtorch.optim._closure import EXAMPLE, Evaluation
 from hjtorch.optim._graph import Tensors, attempt, edge_of, leaf_of, pull_back, trained_inputs, walk
@@ -93,20 +95,37 @@ class OutsideGradients:
     """Notices `backward()` calls between steps, whose gradients a step would drop.
 
     Gradients that another optimiser has left behind do not change, and a single call may be for a diagnosis.
+    The check ends for good once the gradients turn out to be the closure's own, or another optimiser's.
     """
 
     def __init__(self) -> None:
-        self.norm, self.changed = 0.0, False
+        self.earlier: Tensor | None = None
+        self.watch: RemovableHandle | None = None  # for other optimisers' steps, once gradients have changed
+        self.harmless = False
 
-    def check(self, space: Space) -> None:
-        gradients = [p.grad.to_dense() for p in space.params if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients).nan_to_num().item() if gradients else 0.0
-        changed = norm not in (0, self.norm)
-        if changed and self.changed:
+    def check(self, space: Space, own: Tensor) -> None:
+        """`own` is the gradient of this step's closures."""
+        watch, earlier, self.watch, self.earlier = self.watch, self.earlier, None, None
+        if watch:
+            watch.remove()
+        if self.harmless or all(p.grad is None for p in space.params):
+            return
+        self.earlier = found = space.join([p.grad for p in space.params]).nan_to_num_()
+        comparable = earlier is not None and earlier.shape == found.shape
+        added = found - earlier.to(found) if earlier is not None and comparable else found
+        if not (found.any() and added.any()):
+            return
+        self.harmless = any((x - own).abs().max() < 1e-3 * own.abs().max() for x in (found, added))
+        if self.harmless:
+            return
+        if watch:
             raise RuntimeError(
                 "backward() was called outside the closure before this step and the last, but HessianFree "
                 "does not read .grad. To add up losses, write: optimizer.step([closure_1, closure_2]). In "
                 "Lightning, leave accumulate_grad_batches at 1. If those gradients are not meant for this "
                 "optimiser, call optimizer.zero_grad() before the step."
             )
-        self.norm, self.changed = norm, changed
+        self.watch = register_optimizer_step_pre_hook(self._note_step)
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.harmless |= not isinstance(getattr(optimizer, "_outside", None), OutsideGradients)

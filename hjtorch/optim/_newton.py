@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from hjtorch._precision import full_precision
-from hjtorch.optim import _probing, _units
-from hjtorch.optim._assembly import FEW, jacobian_root
+from hjtorch.optim import _kronecker, _offsets, _units
+from hjtorch.optim._assembly import jacobian_root
+from hjtorch.optim._cg import BASIS_ELEMENTS
 from hjtorch.optim._cost import ROWS_PER_RANK, Costs, Survey
+from hjtorch.optim._factor import FEW
 from hjtorch.optim._report import StepReport
 from hjtorch.optim._root import Root, dense_root
 from hjtorch.optim._search import Found, Search
@@ -24,12 +26,18 @@ STALL = 0.7
 JUMP = 1000  # such a rise of ‖g‖ means new data, for which λ may have decayed too far
 SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factors on
 REFRESH = 3  # steps between their updates
+PAIRS = 100  # the most directions of earlier solves that are kept
+FRESH_SOLVE = 2  # the iterations that CG needs with a new estimate for offsets
 QUICK_SOLVE = 5  # the iterations that CG is assumed to need at least
 
 
 class NewtonStep(Step):
-    @full_precision(convolutions=True)  # TF32 would make the loss too noisy to search along.
     def take(self, start: Tensor) -> StepReport:
+        exact = start.is_cpu and self.space.dtypes == {torch.float64}
+        with full_precision(convolutions=not exact):  # TF32 would make the loss too noisy to search along.
+            return self._take(start)
+
+    def _take(self, start: Tensor) -> StepReport:
         shared, objective, space = self.shared, self.objective, self.space
         self.automatic = self.settings["preconditioner"] == "auto"
         if self.settings["convexify"]:
@@ -66,7 +74,7 @@ class NewtonStep(Step):
         shared["gradient_norm"], damping = norm, found.damping
         self._remember(system, found)
         if found.weights is None:
-            found, stationary = self._second_opinion(search, system)
+            found, stationary = self._retry_in_own_units(search, system)
             if found.weights is None:
                 shared.update({"stationary": [value, norm]} if stationary else {"damping": 100 * damping})
                 status: Any = "converged" if stationary else "line search failed"
@@ -141,10 +149,12 @@ class NewtonStep(Step):
             inverse = self.space.operator(preconditioner)
             system.preconditioner = lambda *_: inverse
         elif self.automatic:
-            self._prepare_kronecker(system)
+            self._find_units(system)
+            if not self._precondition_offsets(system):
+                self._precondition_from_products(system)
         return system
 
-    def _prepare_kronecker(self, system: IterativeSystem) -> None:
+    def _find_units(self, system: IterativeSystem) -> None:
         shared, space = self.shared, self.space
         if not shared.get("units_known"):
             # Measuring the lengths takes products, so first 1 / |g| stands in for them.
@@ -155,15 +165,53 @@ class NewtonStep(Step):
                 self._write("units", _units.network_units(lengths, self.start))
         if all("units" in state for state in self.states):
             system.units = self._read("units")
-        if "last_step" in self.states[0] and self.settings["max_cg"] > 1:
+
+    def _precondition_offsets(self, system: IterativeSystem) -> bool:
+        """An estimate is kept until a new one would save more products than it costs."""
+        size, iterations = self.space.size, self.shared.get("cg_iterations", 0)
+        rows = [state.get("offset_hessian") for state in self.states]
+        known = [x for x in rows if x is not None and x.shape[1] == size]
+        matrix = torch.cat(known) if len(known) == len(rows) else None
+        saving = max(iterations, QUICK_SOLVE) if matrix is None else iterations - FRESH_SOLVE
+        if (fresh := _offsets.estimate(self.objective, saving)) is not None:
+            parts = zip(self.states, (matrix := fresh).split(self.space.sizes), strict=True)
+            self.states = [state | {"offset_hessian": x} for state, x in parts]
+        if matrix is None or (fresh is None and iterations >= 3 * SLOW_SOLVE):
+            self.states = [{k: x for k, x in state.items() if k != "offset_hessian"} for state in self.states]
+            return False
+        system.preconditioner, system.options["stall"] = partial(_offsets.inverse, matrix), 0
+        return True
+
+    def _precondition_from_products(self, system: IterativeSystem) -> None:
+        shared, space = self.shared, self.space
+        pairs = [state.get("pairs") for state in self.states]
+        if self._recycles and all(x is not None and x.shape[1] == shared.get("pairs") for x in pairs):
+            system.pairs, system.options["stall"] = torch.cat(pairs, 2), 0  # type: ignore[arg-type]
+        elif "last_step" in self.states[0] and self.settings["max_cg"] > 1:
             system.guess = self._read("last_step")
         if "probed" in shared and shared["step"] >= shared["probed"] + REFRESH:
             for repeat in range(1 if "eigenvalues" in self.states[0] else 2):
                 seed = 2 * shared["step"] + repeat
-                self.states = _probing.probe(system.scaled_product, space, self.states, seed) or self.states
+                self.states = _kronecker.probe(system.scaled_product, space, self.states, seed) or self.states
             shared["probed"] = shared["step"]
         if all("eigenvalues" in state for state in self.states):
-            system.preconditioner = partial(_probing.inverse, space, self.states)
+            system.preconditioner = partial(_kronecker.inverse, space, self.states)
+
+    @property
+    def _recycles(self) -> bool:
+        """Whether CG's directions precondition the next solves. For matrices, Kronecker factors do better."""
+        vectors = all(max(shape, default=1) == math.prod(shape) for shape in self.space.shapes)
+        return vectors and self.automatic and not self.box and "offset_hessian" not in self.states[0]
+
+    def _keep_pairs(self, system: IterativeSystem, found: Found) -> None:
+        """They stay useful only while the curvature changes slowly."""
+        last, most = system.solutions[-1], min(PAIRS, BASIS_ELEMENTS // self.space.size // 4)
+        self.shared["pairs"] = 0
+        if found.foreseen and most and len(last.directions):
+            pairs = torch.stack([last.directions, last.images])
+            pairs = (pairs if system.pairs is None else torch.cat([system.pairs, pairs], 1))[:, -most:]
+            parts = zip(self.states, pairs.split(self.space.sizes, 2), strict=True)
+            self.states, self.shared["pairs"] = [state | {"pairs": x} for state, x in parts], pairs.shape[1]
 
     def _damping(self, system: System, loss: float) -> float:
         """λ starts as a fraction of the curvature along the gradient."""
@@ -195,7 +243,9 @@ class NewtonStep(Step):
                 shared["indefinite"], damping = True, max(damping, found.damping - last.lowest)
             if self.root is None:
                 shared["cg_iterations"] = last.iterations
-            if last.iterations >= SLOW_SOLVE:
+                if self._recycles:
+                    self._keep_pairs(system, found)
+            if last.iterations >= SLOW_SOLVE * (1 if system.pairs is None else 3):
                 shared.setdefault("probed", -REFRESH)
         if self.root and self.root.kind == "sketch":
             (rank,) = self.ranks.numbers(self.root.factor.effective_rank(shared["step"]).nan_to_num(0, 0, 0))
@@ -203,7 +253,7 @@ class NewtonStep(Step):
         if found.weights is not None:
             shared["damping"] = min(max(damping, 1e-100), 1e100)
 
-    def _second_opinion(self, search: Search, system: System) -> tuple[Found, bool]:
+    def _retry_in_own_units(self, search: Search, system: System) -> tuple[Found, bool]:
         """After a search has found nothing: two more in units that cannot hide a parameter, and the verdict.
 
         The first is nearly undamped, and the second follows the gradient. The point is stationary if neither
@@ -217,7 +267,7 @@ class NewtonStep(Step):
         else:
             assert isinstance(system, IterativeSystem)
             lengths = _units.measure_lengths(system.product, self.space)
-            system.preconditioner, system.guess = None, None
+            system.preconditioner = system.guess = system.pairs = None
         system.units = _units.own_units(lengths, search.origin)
         if (found := search.run(system, self.space.epsilon)).weights is None:
             system.bends = False
@@ -234,6 +284,7 @@ class NewtonStep(Step):
             return report
         if self.root is None and self.settings["preconditioner"] is not None:
             learnt = "kronecker" if all("eigenvalues" in state for state in self.states) else None
+            learnt = "offsets" if "offset_hessian" in self.states[0] else learnt
             report = replace(report, preconditioner=learnt if self.automatic else "custom")  # type: ignore[arg-type]
         iterations = sum(solution.iterations for solution in system.solutions)
         return replace(report, cg_iterations=iterations, cg_exit=system.solutions[0].exit)

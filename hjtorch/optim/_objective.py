@@ -15,6 +15,7 @@ from torch import Tensor
 from hjtorch.optim import _curvature
 from hjtorch.optim._closure import Cache, Closure, Evaluation, Evaluator
 from hjtorch.optim._curvature import Linearisation, Slopes
+from hjtorch.optim._factor import FEW
 from hjtorch.optim._graph import Tensors, attempt, map_rows
 from hjtorch.optim._head import Head, locate_terms
 from hjtorch.optim._misuse import Inspection, OutsideGradients, check_result, has_custom_backward
@@ -72,7 +73,7 @@ class Objective:
                 self.inspection.first(evaluation)
             self.forward = need == "quadratic" and self._suits_forward_mode(evaluation)
             if self.same_data and need and not self.forward:
-                products_follow = need != "jacobian" and len(self.closures) == 1
+                products_follow = (need != "jacobian" or space.size <= FEW) and len(self.closures) == 1
                 gradients = self._linearise(i, evaluation).gradients(products_follow)
             else:
                 gradients = torch.autograd.grad(evaluation.loss, space.params, allow_unused=True)
@@ -82,7 +83,7 @@ class Objective:
 
         def compute() -> Tensor:
             self.loss = reduce(torch.add, self.evaluator.map(self.closures, add))
-            self.outside.check(space)
+            self.outside.check(space, total[0])
             if self.ranks.group is not None:
                 return torch.cat(
                     [total[0], self.loss.to(weights)[None], weights.new_tensor([self.new_closure, *used])]

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -57,6 +57,7 @@ class Replay:
         self.sources: list[Source] = []
         self.before: list[Any] = []
         self.after: list[Any] = []
+        self.unused: set[int] = set()  # the sources that the first evaluations did not draw from
         self.generators: set[torch.Generator] = set()
         self.modules: set[nn.Module] = set()
         self.slots: list[tuple[nn.Module, str]] = []
@@ -106,6 +107,7 @@ class Replay:
     def keep(self) -> None:
         """After the closure's first evaluation."""
         self.after = [read() for read, _ in self.sources]
+        self.unused = {i for i, pair in enumerate(zip(self.before, self.after, strict=True)) if _same(*pair)}
         self.buffers_after = [_copy(getattr(module, name)) for module, name in self.slots]
         for i, ((old, _), (new, _)) in enumerate(zip(self.buffers_before, self.buffers_after, strict=True)):
             # A cache that grew, as of rotary embeddings, stays: its module may remember the new length.
@@ -129,9 +131,10 @@ class Replay:
         for i, (read, _) in enumerate(self.sources):
             if _same(self.before[i], self.after[i]):
                 self.after[i] = read()
+        self.unused = {i for i in self.unused if _same(self.before[i], self.after[i])}
 
     def rewind(self) -> None:
-        self._restore(self.before, self.buffers_before)
+        self._restore(self.before, self.buffers_before, self.unused)
 
     def skip(self) -> None:
         """Restore the buffers but not the random states, which would draw the same bad batch for ever."""
@@ -140,9 +143,12 @@ class Replay:
     def finish(self) -> None:
         self._restore(self.after, self.buffers_after + self.buffers_before[len(self.buffers_after) :])
 
-    def _restore(self, states: list[Any], buffers: list[tuple[Tensor, Tensor]]) -> None:
-        for (_, write), state in zip(self.sources, states, strict=False):
-            write(state)
+    def _restore(
+        self, states: list[Any], buffers: list[tuple[Tensor, Tensor]], skipped: Container[int] = ()
+    ) -> None:
+        for i, ((_, write), state) in enumerate(zip(self.sources, states, strict=False)):
+            if i not in skipped:
+                write(state)
         for (module, name), (buffer, value) in zip(self.slots, buffers, strict=True):
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)

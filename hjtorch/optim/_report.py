@@ -5,7 +5,7 @@ from typing import Literal
 
 Status = Literal["ok", "converged", "line search failed", "not finite"]
 CGExit = Literal["tolerance", "stalled", "iteration cap", "negative curvature", "not finite"]
-PreconditionerName = Literal["jacobian", "sketch", "dense", "kronecker", "soap", "custom"]
+PreconditionerName = Literal["jacobian", "sketch", "dense", "offsets", "kronecker", "soap", "custom"]
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,9 @@ class StepReport:
         products: the curvature products that were computed.
         evaluations: the calls to the closures.
         preconditioner: "jacobian" for the factor of the exact Gauss-Newton matrix, "sketch" for that of a
-            sketch of the Jacobian, "dense" for that of the whole curvature of a few parameters, "kronecker"
-            or "soap" for learnt Kronecker factors, "custom" for the user's function, or None.
+            sketch of the Jacobian, "dense" for that of the whole curvature of a few parameters, "offsets" for
+            that of an estimate from log-sum-exp layers, "kronecker" or "soap" for learnt Kronecker factors,
+            "custom" for the user's function, or None.
         differences: whether the products came from central differences, for want of second derivatives.
     """
 

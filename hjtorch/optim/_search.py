@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.optim._bounds import Box, bounded_step
+from hjtorch.optim._factor import FEW
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import wide
 from hjtorch.optim._systems import System
@@ -19,6 +20,11 @@ CORRECTIONS = 12
 MEMORY = 6  # corrections that Anderson's method combines
 GOAL, GAIN = 0.9, 0.15
 FALL = [10, 5, 3, 2]  # of λ after a full step, by the number of corrections that it needed
+FASTEST_FALL = 1e-3  # of λ, after a step whose fall was foreseen to this accuracy
+ACCURATE = 0.3  # an error of the foreseen fall
+LONGER, LONGEST = 1.1, 8  # After so many times the foreseen fall, sizes up to this are tried.
+NOISE = 4  # times its usual error, by which the loss must fall
+TRUSTED = 0.75  # the share of the foreseen fall that a move beyond a parameter's own size must give
 
 
 class Found(NamedTuple):
@@ -27,6 +33,7 @@ class Found(NamedTuple):
     size: float
     damping: float
     next_damping: float
+    foreseen: bool = False  # whether the quadratic model was accurate for the full, straight step
 
 
 class Trial(NamedTuple):
@@ -52,14 +59,14 @@ class Search:
         self.decay, self.box = decay, box
         (jitter,) = self.ranks.numbers((gradient * self.start).abs().sum())
         epsilon = max(self.space.epsilon, torch.finfo(objective.loss.dtype).eps)
-        self.rounding = (
-            10 * (epsilon * abs(loss) + self.space.epsilon * jitter) + torch.finfo(self.space.dtype).tiny
-        )
+        tiny = torch.finfo(self.space.dtype).tiny
+        self.rounding = 10 * (epsilon * abs(loss) + self.space.epsilon * jitter) + tiny
         self.rates = self.space.option("lr")
 
     def run(self, system: System, damping: float) -> Found:
         """Shorten the step until the loss falls enough (Armijo), and adapt λ to how easily it did."""
         self.system, self.rises, rate = system, list[float](), min(self.rates)
+        self.rounding = max(self.rounding, NOISE * system.noise)
         self.cast = wide if system.gradient.dtype == torch.float64 else torch.clone
         self.origin = self.cast(self.start)
         self.room = self.box and Box(*(self.cast(side) - self.origin for side in self.box))
@@ -75,6 +82,9 @@ class Search:
             step = newton * (self.cast(rates) if isinstance(rates, Tensor) else rates)
             if (value := self.value(step)) <= self.loss - ARMIJO * rate * descent:
                 return Found(self._weights(step), value, 1.0, damping, damping / FALL[-1])
+        slow = foreseen(rate) <= self.rounding < foreseen(1)  # Only a small lr hides the fall of the loss.
+        if slow and (value := self.value(rate * newton)) <= self.loss + self.rounding:
+            return Found(self._weights(rate * newton), value, 1.0, damping, damping)
         if foreseen(rate) <= self.rounding:
             # No step helps if merely rounding the weights would cost as much as it gains.
             error = self.origin * self.cast(self.space.random(0)).sign() * self.space.epsilon
@@ -96,10 +106,40 @@ class Search:
                     self.rises.append((trial.value - self.loss) / (size * rate * descent))
             if trial.value <= self.loss - ARMIJO * size * rate * descent:
                 ratio = (self.loss - trial.value) / foreseen(size * rate)
-                factor = 1 / FALL[min(trial.corrections, len(FALL) - 1) if ratio > GOAL else -1]
-                factor = 1 / size if size < 1 else 2 if ratio < 0.25 else factor
-                return Found(self._weights(trial.step), trial.value, size, damping, damping * factor)
+                if ratio < TRUSTED and self._is_far(trial.step):
+                    continue
+                factor = 1 / size if size < 1 else self._damping_factor(trial, ratio)
+                accurate = size == 1 and not trial.corrections and abs(1 - ratio) < ACCURATE
+                if size == rate == 1 and ratio > LONGER and damping:
+                    trial, size = self._extend(trial)
+                return Found(
+                    self._weights(trial.step), trial.value, size, damping, damping * factor, accurate
+                )
         return Found(None, self.loss, 0.0, damping, damping)
+
+    def _damping_factor(self, trial: Trial, ratio: float) -> float:
+        """For λ after a full step, which gave this share of the foreseen fall."""
+        if ratio < 0.25:
+            return 2
+        factor = 1 / FALL[min(trial.corrections, len(FALL) - 1) if ratio > GOAL else -1]
+        if min(self.rates) == 1 and (not trial.corrections or self.space.size <= FEW):
+            factor = min(factor, max(abs(1 - ratio), FASTEST_FALL))
+        return factor
+
+    def _extend(self, trial: Trial) -> tuple[Trial, float]:
+        """Double the step while the loss falls. Newton's steps are too short on exponentials and powers."""
+        size = 1.0
+        while size < LONGEST and not self._is_far(step := 2 * trial.step):
+            if not (value := self.value(step)) < trial.value:
+                break
+            trial, size = Trial(step, value), 2 * size
+        return trial, size
+
+    def _is_far(self, step: Tensor) -> bool:
+        """Whether it moves one of a few parameters by over its size, perhaps to where it has no effect."""
+        if self.space.size > FEW:
+            return False
+        return bool(self.ranks.numbers(((step.abs() > self.origin.abs()) & (self.origin != 0)).any())[0])
 
     @property
     def contradicts_the_gradient(self) -> bool:
@@ -182,7 +222,7 @@ class Search:
             step = size * newton
             if torch.equal(weights := self._weights(step), self.start):
                 break
-            if not (value := self.value(step)) <= self.loss + self.rounding:
+            if self._is_far(step) or not (value := self.value(step)) <= self.loss + self.rounding:
                 continue
             after = gradient(step)
             first, last, old, new = self.ranks.numbers(before @ step, after @ step, norm(before), norm(after))

@@ -6,14 +6,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hjtorch.optim._cg import Solution, conjugate_gradients
+from hjtorch.optim._cg import Solution, conjugate_gradients, recycle
+from hjtorch.optim._factor import QRFactor
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._root import Root
 from hjtorch.optim._space import Operator, wide
 
-ORTHOGONAL = (
-    1e-10  # A fit is stationary once its parameters can change no more than this share of its residuals.
-)
+# A fit is stationary once its parameters can change no more than this share of its residuals.
+ORTHOGONAL = 1e-10
 
 
 class System(Protocol):
@@ -22,12 +22,14 @@ class System(Protocol):
     Attributes:
         bends: whether `correction` can be used.
         negligible: a fall of the loss that is not worth a step.
+        noise: the error of the loss that comes from rounding the residuals, where that is known.
     """
 
     gradient: Tensor
     units: Tensor
     bends: bool
     negligible: float
+    noise: float
 
     def product(self, vector: Tensor) -> Tensor:
         """(G + decay) v."""
@@ -51,9 +53,15 @@ class FactoredSystem:
             self.remainder if root.residuals is None else root.residuals @ self.matrix + self.remainder
         )
         self.lengths = self.units = (self.factor.diagonal + self.penalty).rsqrt()
-        self.bends, self.negligible = root.residuals is not None, 0.0
+        self.bends, self.negligible, self.noise = root.residuals is not None, 0.0, 0.0
+        self.least_shift = self.factor.diagonal * objective.space.epsilon
         if root.residuals is not None:
-            (self.negligible,) = objective.ranks.numbers((ORTHOGONAL * root.residuals.norm()) ** 2)
+            # A residual is a difference of terms that are about as large as the weights' effects on it.
+            effects = (self.factor.diagonal @ weights.square()).sqrt()
+            residual, effect = objective.ranks.numbers(torch.linalg.vector_norm(root.residuals), effects)
+            self.negligible = (ORTHOGONAL * residual) ** 2
+            self.noise = objective.space.epsilon * residual * effect / len(self.matrix) ** 0.5
+            self.least_shift *= residual / effect if residual < effect else 1
 
     def product(self, vector: Tensor) -> Tensor:
         return (self.matrix @ vector) @ self.matrix + self.penalty * vector
@@ -67,6 +75,10 @@ class FactoredSystem:
 
     def solve(self, damping: float, step: Tensor | None = None, free: Tensor | None = None) -> Tensor:
         self.shift = self.penalty + damping / self.units**2
+        if isinstance(self.factor, QRFactor) and (self.shift < self.least_shift).any():
+            # With a smaller shift, the Jacobian's rounding errors would throw redundant parameters far away.
+            if self.factor.least_singular_value < 10 * self.objective.space.epsilon:
+                self.shift.clamp_min_(self.least_shift)
         self.factor.factorise(self.shift, free)
         r, q = self.root.residuals, self.remainder
         if step is not None:
@@ -85,6 +97,7 @@ class IterativeSystem:
 
     Attributes:
         preconditioner: gives M⁻¹, for the parameters themselves, from λ, the units and the free parameters.
+        pairs: [2, k, n], directions of earlier solves and their images, which improve the preconditioner.
         solutions: CG's, in the order of the solves.
     """
 
@@ -98,9 +111,10 @@ class IterativeSystem:
     ) -> None:
         self.objective, self.gradient, self.decay = objective, gradient, decay
         self.forcing, self.options = forcing, options
-        self.units, self.bends, self.negligible = torch.ones_like(gradient), False, 0.0
+        self.units, self.bends, self.negligible, self.noise = torch.ones_like(gradient), False, 0.0, 0.0
         self.preconditioner: Callable[[float, Tensor, Tensor | None], Operator] | None = None
         self.guess: Tensor | None = None
+        self.pairs: Tensor | None = None
         self.solutions: list[Solution] = []
 
     def product(self, vector: Tensor) -> Tensor:
@@ -114,10 +128,10 @@ class IterativeSystem:
         def masked(vector: Tensor) -> Tensor:
             return vector if free is None else vector * free
 
-        def precondition(vector: Tensor) -> Tensor:
-            return masked(inverse(vector / self.units) / self.units) if inverse else vector
-
         inverse = self.preconditioner(damping, self.units, free) if self.preconditioner else None
+        scaled = (lambda vector: inverse(vector / self.units) / self.units) if inverse else None
+        if self.pairs is not None:
+            scaled = recycle(self.pairs[0], self.pairs[1], scaled)
         b, self.damping = -self.units * self.gradient, damping
         if step is not None:
             b -= self.units * self.product(step) + damping * step / self.units
@@ -128,12 +142,12 @@ class IterativeSystem:
             b,
             self.objective.ranks,
             tolerance=self.forcing * self.objective.ranks.numbers(b.norm())[0],
-            precondition=precondition,
+            precondition=scaled and (lambda vector: masked(scaled(vector))),
             first=None if self.guess is None or step is not None else masked(self.guess / self.units),
             **self.options,
         )
         if self.solutions:  # Only the last one's directions are needed.
-            self.solutions[-1] = self.solutions[-1]._replace(directions=b[:0])
+            self.solutions[-1] = self.solutions[-1]._replace(directions=b[:0], images=b[:0])
         self.solutions.append(solution)
         return solution.step * (largest * self.units)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from hjtorch._torch_private import factor_slots
 from hjtorch.optim._graph import Edge, edge_of, independent, pull_back, pull_back_recording, trained_inputs
 from hjtorch.optim._space import Vectors
 
@@ -75,6 +76,11 @@ class Function:
         suspect = v * (v * self.image < 0)  # If the Hessian is diagonal, these are its negative entries.
         lowest = min(v @ self.image, suspect @ self._hessian(suspect).nan_to_num(0, 0, 0))
         self.convex = bool(lowest >= -self.tolerance * (v * self.image).abs().sum())
+        if self.convex and len(self.inputs) > 1:  # The test above easily misses the saddle of a · b or a / b.
+            first = v * self.vectors.spread([1, *[0] * (len(self.inputs) - 1)])
+            image, rest = self._hessian(first).nan_to_num(0, 0, 0).double(), (v - first).double()
+            own, mixed, other = image @ first.double(), image @ rest, (self.image - image) @ rest
+            self.convex = bool(mixed**2 <= (1 + self.tolerance) * own * other) or not mixed
 
     def _negligible(self, difference: Tensor, beside: Tensor) -> bool:
         return bool(difference.abs().max() <= self.tolerance * beside.abs().max())
@@ -84,10 +90,17 @@ class Function:
         return self.vectors.join([*self.slopes.values()]).detach() / self.scale
 
     @cached_property
+    def _off_diagonal(self) -> Tensor:
+        return self._hessian(torch.ones_like(self.probe)) * self.probe - self.image
+
+    @property
     def diagonal(self) -> bool:
-        return self._negligible(
-            self._hessian(torch.ones_like(self.probe)) * self.probe - self.image, self.image
-        )
+        return self._negligible(self._off_diagonal, self.image)
+
+    @property
+    def diagonal_in_any_units(self) -> bool:
+        """Each row is judged by its own size."""
+        return bool((self._off_diagonal.abs() <= self.tolerance * self.image.abs()).all())
 
     @cached_property
     def square(self) -> bool:
@@ -127,12 +140,14 @@ class _Search:
 
     def run(self, loss: Tensor) -> Terms:
         terms, root = Terms(least_squares=True, diagonal=True), edge_of(loss)
-        pending, opened = [(root, torch.ones_like(loss))] * (root[0] in self.below), dict[Edge, list[Edge]]()
+        pending = {root: torch.ones_like(loss)} if root[0] in self.below else {}
+        opened: dict[Edge, list[Edge]] = {}
+        order = {node: i for i, node in enumerate(self.below)}
         squares, convex, nonlinear, kinks = set[Edge](), set[Edge](), list[Edge](), list[Edge]()
+        layers = list[Edge]()
         while pending:
-            edge, upstream = pending.pop()
-            if edge in opened:
-                continue
+            # An edge comes after all that use it, so that its slope is the sum over them.
+            upstream = pending.pop(edge := max(pending, key=lambda edge: order[edge[0]]))
             upstream = upstream if upstream.any() else torch.ones_like(upstream)  # A weight may be 0 for now.
             function, opened[edge] = Function(edge, upstream, self._inputs(edge)), []
             if not function.linear and (term := self._term(edge, upstream, function)):
@@ -144,21 +159,26 @@ class _Search:
                 terms.least_squares &= edge in squares
                 terms.diagonal = terms.diagonal and term.square and term.diagonal
                 continue
+            if self._is_layer(edge, function):
+                layers.append(edge)
+                terms.least_squares = False
+                continue
             # The loss rises with each of its terms, so an input with a negative slope is part of the model.
             slopes = {e: s.detach() for e, s in function.slopes.items()}
             opened[edge] = [e for e, s in slopes.items() if function.linear or not (s.real < 0).any()]
             terms.least_squares &= len(opened[edge]) == len(slopes) > 0
-            pending += [(e, slopes[e]) for e in opened[edge]]
+            pending |= {e: slopes[e] + pending[e] if e in pending else slopes[e] for e in opened[edge]}
             nonlinear += [edge] * (not function.linear)
             kinks += [e for e in slopes if function.piecewise and self.below[e[0]]]
 
-        order = {node: i for i, node in enumerate(self.below)}
         for edge in sorted(opened, key=lambda edge: order[edge[0]]):
             for group in squares, convex:
                 if not group.isdisjoint(opened[edge]):
                     group.add(edge)
         terms.outer = [edge[0] for edge in nonlinear if edge in squares]
-        # Beside convex terms, a term with no curvature is cut too: at an output, or at a kink as in |r|.
+        # Beside convex terms, a term with no curvature is cut too: at an output, at a kink as in |r|, or
+        # at a network's last layer, as for the load in the energy |∇u|² / 2 − f u.
+        terms.cuts += layers * bool(terms.cuts)
         if terms.cuts or (kinks and self.given):
             terms.cuts += [e for e in opened if (e in self.given or e in kinks) and e not in convex]
         terms.given = bool(self.given) and self.given.isdisjoint(convex) and not terms.outer
@@ -190,6 +210,11 @@ class _Search:
                 if longer.convex and (not function.square or (longer.diagonal and longer.square)):
                     return longer
         return function
+
+    def _is_layer(self, edge: Edge, function: Function) -> bool:
+        """Whether this is a product of two matrices that are trained apart, such as a weight and its input."""
+        factors = [self.below[edge[0]].get(slot) for slot in factor_slots(edge[0])]
+        return bool(factors) and all(factors) and not self._common_source(function)
 
     def _common_source(self, function: Function) -> Edge | None:
         """The one tensor of which all inputs are linear functions, as in (weight * r) * r."""
@@ -226,7 +251,7 @@ class _Search:
         if pending or not term.square:
             return False
         whole = Function(edge, upstream, list(dict.fromkeys(leaves)))
-        return whole.square and whole.diagonal
+        return whole.square and whole.diagonal_in_any_units
 
 
 def find_terms(loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor]) -> Terms:

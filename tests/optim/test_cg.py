@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hjtorch.optim import _cg, _probing
+from hjtorch.optim import _cg, _kronecker
 from hjtorch.optim._cg import conjugate_gradients
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._space import Space
@@ -48,12 +48,22 @@ def test_probing_learns_a_kronecker_product():
     space = Space([{"params": [torch.zeros(8, 12, dtype=torch.float64, requires_grad=True)], "lr": 1}])
     states, b = [{}], torch.randn(96, dtype=torch.float64)
     for seed in range(5):
-        states = _probing.probe(a.mv, space, states, seed)
+        states = _kronecker.probe(a.mv, space, states, seed)
     learnt = solve(
         a,
         b,
-        precondition=_probing.inverse(space, states, 0.0, torch.ones_like(b)),
+        precondition=_kronecker.inverse(space, states, 0.0, torch.ones_like(b)),
         tolerance=1e-3,
         remember=False,
     )
     assert learnt.iterations < solve(a, b, tolerance=1e-3, remember=False).iterations / 4
+
+
+def test_recycled_directions_give_the_lbfgs_matrix():
+    a, eye = positive_definite(12, 3), torch.eye(12, dtype=torch.float64)
+    directions, expected = torch.randn(7, 12, dtype=torch.float64), 3 * eye
+    for s, y in zip(directions, directions @ a, strict=True):
+        left = eye - s.outer(y) / (s @ y)
+        expected = left @ expected @ left.T + s.outer(s) / (s @ y)
+    inverse = _cg.recycle(directions, directions @ a, lambda v: 3 * v)
+    torch.testing.assert_close(torch.stack([inverse(v) for v in eye]), expected)

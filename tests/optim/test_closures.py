@@ -279,3 +279,27 @@ def test_loss_of_other_parameters_is_refused(stochastic):
     (model, x, y), (other, _, _) = regression(), regression()
     with pytest.raises(ValueError, match="none of"):
         HessianFree(other.parameters(), stochastic=stochastic).step(closure_for(model, x, y))
+
+
+@pytest.mark.parametrize("style", ["sum", "gradient", "loss too", "loss only"])
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_closure_that_differentiates_by_backward(style):
+    (model, x, y), (twin, _, _) = regression(), regression()
+    x.requires_grad_()
+
+    def plain(net):
+        (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+        return F.mse_loss(slope[:, :2], y)
+
+    def closure():
+        if style == "loss only":
+            return plain(model).backward(create_graph=True)
+        x.grad, z = None, model(x)
+        z.backward(torch.ones_like(z), create_graph=True) if style == "gradient" else z.sum().backward(
+            create_graph=True
+        )
+        loss = F.mse_loss(x.grad[:, :2], y)
+        return loss.backward() if style == "loss too" else loss
+
+    expected = train(HessianFree(twin.parameters()), lambda: plain(twin), 4)
+    assert train(HessianFree(model.parameters()), closure, 4) == pytest.approx(expected)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hjtorch.optim import HessianFree
+from hjtorch.optim import HessianFree, _newton
 from tests.optim.problems import both_curvatures, both_regimes, closure_for, regression, train
 
 pytestmark = pytest.mark.filterwarnings("error:HessianFree")
@@ -204,3 +204,31 @@ def test_weight_decay_cannot_erase_the_weights_on_a_flat_start():
     optimizer = HessianFree([w], stochastic=True, weight_decay=1)
     optimizer.step(lambda: (1e-3 * w[0] - 1) ** 2)
     assert optimizer.last_step.step_size > 1 and w[1].item() == pytest.approx(0.95)
+
+
+def test_directions_of_earlier_steps_save_products_and_resume(monkeypatch):
+    x = torch.randn(400, 100, dtype=torch.float64) @ (torch.eye(100) + 0.3 * torch.randn(100, 100)).double()
+    best = torch.randn(100, dtype=torch.float64) / 30
+
+    def products(resume):
+        w, count = torch.zeros_like(best, requires_grad=True), 0
+        optimizer = HessianFree([w])
+        while (w - best).abs().max() > 1e-7:
+            optimizer.step(lambda: F.binary_cross_entropy_with_logits(x @ w, (x @ best).sigmoid()))
+            count += optimizer.last_step.products
+            assert optimizer.last_step.status == "ok"
+            if resume:
+                state, optimizer = optimizer.state_dict(), HessianFree([w])
+                optimizer.load_state_dict(state)
+        return count
+
+    recycling = products(False)
+    assert products(True) == recycling
+    monkeypatch.setattr(_newton, "PAIRS", 0)
+    assert recycling < products(False) / 2
+
+
+def test_steps_are_extended_on_an_exponential():
+    w = torch.tensor(40.0, dtype=torch.float64, requires_grad=True)
+    train(HessianFree([w]), lambda: w.exp() - 2 * w, 20)  # Newton's steps have a length of 1.
+    assert w.exp().item() == pytest.approx(2)

@@ -12,7 +12,7 @@ from hjtorch.nn import LogSumExpHJ
 from hjtorch.optim import HessianFree, _assembly, _uses
 from hjtorch.optim._assembly import jacobian_root
 from hjtorch.optim._cost import Costs
-from hjtorch.optim._factor import Factor, elements
+from hjtorch.optim._factor import Factor, elements, factor_of
 from tests.optim.problems import closure_for, flat, regression, train
 from tests.optim.test_curvature import objective_for
 
@@ -167,12 +167,14 @@ def test_the_layout_follows_resampled_points(monkeypatch):
     assert len(found) == 3
 
 
-@pytest.mark.parametrize("shape", [(200, 170), (170, 200)], ids=["primal", "dual"])
+@pytest.mark.parametrize(
+    "shape", [(200, 170), (170, 200), (50, 9), (5, 9)], ids=["primal", "dual", "QR", "wide QR"]
+)
 @pytest.mark.parametrize("bounded", [False, True])
 def test_factor_solves_the_damped_system(shape, bounded, device):
     a = torch.randn(shape, dtype=torch.float64, device=device)
     r, q, shift = torch.randn_like(a[:, 0]), torch.randn_like(a[0]), torch.rand_like(a[0]) + 0.1
-    free, factor = shift > (0.3 if bounded else 0), Factor(a)
+    free, factor = shift > (0.3 if bounded else 0), factor_of(a)
     factor.factorise(shift, free if bounded else None)
     expected = torch.zeros_like(q)
     expected[free] = torch.linalg.solve((a.T @ a + shift.diag())[free][:, free], (r @ a + q)[free])

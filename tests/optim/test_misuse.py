@@ -146,3 +146,34 @@ def test_hooks_on_loading_a_state_have_the_last_word(stochastic):
     second.load_state_dict({"inner": saved})
     assert_identical(second.state[model[0].weight][key], 2 * saved["state"][0][key])
     assert_identical(second.state[model[0].bias][key], -2 * saved["state"][1][key])
+
+
+@pytest.mark.parametrize("clear", [True, False])
+def test_the_gradient_may_be_logged_before_each_step(clear):
+    (model, x, y), (twin, _, _) = regression(), regression()
+    optimizer, closure, losses = HessianFree(model.parameters()), closure_for(model, x, y, False), []
+    for _ in range(5):
+        if clear:
+            optimizer.zero_grad()
+        closure().backward()
+        losses += train(optimizer, closure, 1)
+    assert losses == train(HessianFree(twin.parameters()), closure_for(twin, x, y, False), 5)
+
+
+@both_regimes
+@pytest.mark.parametrize("shared", [True, False], ids=["same parameters", "adaptive weights"])
+def test_another_optimiser_may_take_turns(stochastic, shared):
+    (model, x, y), weights = regression(), torch.ones(32, 1, dtype=torch.float64, requires_grad=True)
+    optimizer = HessianFree(model.parameters(), stochastic=stochastic)
+    other = torch.optim.Adam(model.parameters() if shared else [weights], 1e-2, maximize=not shared)
+
+    def closure():
+        return (weights * (model(x) - y) ** 2).mean()
+
+    first = closure().item()
+    for _ in range(20):
+        other.zero_grad()
+        closure().backward()
+        other.step()
+        optimizer.step(closure)
+    assert closure() < first / 4

@@ -1,5 +1,7 @@
 """The terms of a loss are found however they are spelt."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.autograd.functional import jacobian
 from hjtorch.optim import HessianFree
 from tests.optim.problems import closure_for, regression, train
 from tests.optim.test_curvature import as_function, check, dense, flat
+from tests.optim.test_jacobian import mlp
 
 SQUARES = {  # each is the sum of squares of z − y
     "mse_loss": lambda z, y: F.mse_loss(z, y, reduction="sum"),
@@ -33,8 +36,8 @@ SQUARES = {  # each is the sum of squares of z − y
 }
 
 
-def losses_of(loss, steps=5, outputs=lambda z, terms: ()):
-    model, x, y = regression()
+def losses_of(loss, steps=5, outputs=lambda z, terms: (), seed=0):
+    model, x, y = regression(seed=seed)
     optimizer = HessianFree(model.parameters())
 
     def closure():
@@ -64,8 +67,9 @@ def test_every_spelling_of_a_square_gives_the_same_steps(name):
     ids=["root", "logarithm", "relative norm", "Cauchy", "Huber"],
 )
 def test_functions_of_squares_do_as_well(loss):
-    error, report = losses_of(loss, 14)
-    assert report.preconditioner == "jacobian" and error < losses_of(F.mse_loss, 10)[0]
+    errors, reports = zip(*(losses_of(loss, 14, seed=seed) for seed in range(3)), strict=True)
+    assert {report.preconditioner for report in reports} == {"jacobian"}
+    assert math.prod(errors) < math.prod(losses_of(F.mse_loss, 10, seed=seed)[0] for seed in range(3))
 
 
 @pytest.mark.parametrize("outputs", [lambda z, t: t, lambda z, t: (z, t[0]), lambda z, t: z], ids=range(3))
@@ -106,3 +110,39 @@ def test_the_loss_may_change_its_form_between_steps():
     for spelling in list(SQUARES.values())[2:] * 2:
         optimizer.step(closure_for(model, x, y, False, spelling))
         assert optimizer.last_step.status == "ok" and optimizer.last_step.preconditioner == "jacobian"
+
+
+def test_squares_with_several_consumers_are_summed_over_them():
+    weights = torch.tensor([0.5, *[1] * 30, 0.5], dtype=torch.float64)[:, None]
+    error, report = losses_of(lambda z, y: torch.trapezoid((z - y) ** 2, dim=0).sum())
+    assert report.preconditioner == "jacobian"
+    assert error == pytest.approx(losses_of(lambda z, y: (weights * (z - y) ** 2).sum())[0], rel=1e-6)
+
+
+def string(points=100):
+    """A network that is 0 at both ends of [0, 1], and a function for its derivatives."""
+    net, x = mlp(1, 10, 10, 1).double(), (torch.arange(points).double()[:, None] + 0.5) / points
+    x.requires_grad_()
+    return (
+        net,
+        x,
+        lambda: net(x) * x * (1 - x),
+        lambda u: torch.autograd.grad(u.sum(), x, create_graph=True)[0],
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_quotient_of_squares_finds_an_eigenvalue(seed):
+    torch.manual_seed(seed)
+    (net, _, u, d), value = string(), torch.tensor(8.0, dtype=torch.float64, requires_grad=True)
+    optimizer = HessianFree([*net.parameters(), value])
+    train(optimizer, lambda: (d(d(v := u())) + value * v).square().mean() / v.square().mean(), 35)
+    assert value.item() == pytest.approx(torch.pi**2, rel=1e-5)
+
+
+def test_an_energy_with_a_load_gets_the_gauss_newton_matrix_of_its_squares():
+    net, x, u, d = string(400)
+    optimizer, exact = HessianFree(net.parameters()), (2 * torch.pi * x.detach()).sin()
+    train(optimizer, lambda: (d(v := u()) ** 2 / 2 - 4 * torch.pi**2 * exact * v).mean(), 40)
+    assert (optimizer.last_step.preconditioner, optimizer.last_step.products) == ("jacobian", 0)
+    assert (u() - exact).abs().max() < 3e-3

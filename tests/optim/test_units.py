@@ -108,3 +108,37 @@ def test_a_converged_step_is_cheap_and_ends_when_the_data_change():
     assert (optimizer.last_step.status, optimizer.last_step.evaluations) == ("converged", 1)
     optimizer.step(closure_for(model, x, y + 1e-3))
     assert optimizer.last_step.status == "ok"
+
+
+@pytest.mark.parametrize(("origin", "degree"), [(1.7e9, 1), (2000, 4)], ids=["Unix time", "years"])
+def test_a_polynomial_far_from_the_origin(origin, degree):
+    s = torch.linspace(-15, 15, 50, dtype=F64)
+    y, w = (s / 10).exp(), torch.zeros(degree + 1, dtype=F64, requires_grad=True)
+    centred = torch.linalg.vander(s, N=degree + 1)
+    least = (centred @ torch.linalg.lstsq(centred, y).solution - y).square().sum()
+    optimizer, powers = HessianFree([w]), torch.linalg.vander(s + origin, N=degree + 1)
+    losses = train(optimizer, lambda: (powers @ w - y).square().sum(), 25)
+    assert optimizer.last_step.status == "converged" and losses[-1] == pytest.approx(least.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-9), (torch.float32, 1e-4)])
+def test_redundant_parameters_stay_near_their_start(dtype, tolerance):
+    s, w = torch.linspace(0, 1, 40, dtype=dtype), torch.ones(3, dtype=dtype, requires_grad=True)
+    y, optimizer = 3 * s + torch.randn_like(s), HessianFree([w])
+    train(optimizer, lambda: ((w[0] * s * w[1] + w[2] * s) - y).square().sum(), 30)
+    assert optimizer.last_step.status == "converged" and w.abs().max() < 5
+    assert (w[0] * w[1] + w[2]).item() == pytest.approx((s @ y / (s @ s)).item(), rel=tolerance)
+
+
+@pytest.mark.parametrize("amplitude", [2e4, 2e9])
+def test_a_guess_of_one_does_not_throw_a_rate_to_where_it_has_no_effect(amplitude):
+    s, w = torch.linspace(0, 1, 50, dtype=F64), torch.ones(2, dtype=F64, requires_grad=True)
+    train(HessianFree([w]), lambda: F.mse_loss(w[0] * (-w[1] * s).exp(), amplitude * (-3 * s).exp()), 80)
+    assert w.tolist() == pytest.approx([amplitude, 3])
+
+
+def test_a_rate_that_has_decayed_to_nothing_is_not_convergence():
+    model, x, y = regression()
+    optimizer = HessianFree(model.parameters(), lr=1e-20)
+    train(optimizer, closure_for(model, x, y), 2)
+    assert optimizer.last_step.status == "ok"
