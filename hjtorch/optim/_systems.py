@@ -75,10 +75,13 @@ class FactoredSystem:
 
     def solve(self, damping: float, step: Tensor | None = None, free: Tensor | None = None) -> Tensor:
         self.shift = self.penalty + damping / self.units**2
-        if isinstance(self.factor, QRFactor) and (self.shift < self.least_shift).any():
-            # With a smaller shift, the Jacobian's rounding errors would throw redundant parameters far away.
-            if self.factor.least_singular_value < 10 * self.objective.space.epsilon:
-                self.shift.clamp_min_(self.least_shift)
+        # With a smaller shift, the Jacobian's rounding errors would throw redundant parameters far away.
+        if (
+            isinstance(self.factor, QRFactor)
+            and (self.shift < self.least_shift).any()
+            and self.factor.least_singular_value < 10 * self.objective.space.epsilon
+        ):
+            self.shift.clamp_min_(self.least_shift)
         self.factor.factorise(self.shift, free)
         r, q = self.root.residuals, self.remainder
         if step is not None:

@@ -212,7 +212,7 @@ class _Search:
         return function
 
     def _is_layer(self, edge: Edge, function: Function) -> bool:
-        """Whether this is a product of two matrices that are trained apart, such as a weight and its input."""
+        """Whether this multiplies two matrices that are trained apart, such as a weight and its input."""
         factors = [self.below[edge[0]].get(slot) for slot in factor_slots(edge[0])]
         return bool(factors) and all(factors) and not self._common_source(function)
 
