@@ -1,4 +1,23 @@
-"""What the theorems say about a layer, and solvers built from layers."""
+"""What the theorems say about a layer, and solvers built from layers.
+
+Solving an equation
+    _solve           `solve` and its result
+    _routes          which of the next four methods applies
+    _norms           initial data and a Hamiltonian that are both built on norms
+    _hopf            polyhedral initial data
+    _vertices        a concave Hamiltonian with a few affine pieces
+    _bundle          any convex functions, from their values and gradients
+    _chain           Hamiltonians that change over time; _commute tests whether their order matters
+    _conservation    conservation laws in one dimension
+    _viscous         `cole_hopf`, on the lattices of _quadrature or the samples of _sampling
+    _tangent_planes  from a convex function to a layer
+
+From a layer to its equation
+    _equation        its Hamiltonian and the conjugate of its initial data
+    _assumptions     `check` and `prune`
+    _verdicts        `solves`
+    _programs        the linear programs behind these, on the scaled neurons of _neurons
+"""
 
 from hjtorch.pde._assumptions import Assumptions, check, prune
 from hjtorch.pde._chain import Chain, chain
