@@ -40,7 +40,7 @@ _WARNINGS = {
     "not finite": "the loss, its gradient or its curvature is not finite. Check the batch for NaN and inf.",
     "line search failed": "the line search found no lower loss. Either the closure gives another loss on "
     "every call (mini-batches need stochastic=True), or the loss has a kink here, or its gradient is wrong, "
-    "as after a detach().",
+    "as after a detach(), or a parameter lies on a plateau and needs a better guess.",
 }
 
 

@@ -28,6 +28,7 @@ SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factor
 REFRESH = 3  # steps between their updates
 PAIRS = 100  # the most directions of earlier solves that are kept
 FRESH_SOLVE = 2  # the iterations that CG needs with a new estimate for offsets
+LEAST_DAMPING = 100  # times the rounding error of the largest curvature
 QUICK_SOLVE = 5  # the iterations that CG is assumed to need at least
 
 
@@ -39,6 +40,7 @@ class NewtonStep(Step):
 
     def _take(self, start: Tensor) -> StepReport:
         shared, objective, space = self.shared, self.objective, self.space
+        self.floor = 0.0  # the least λ, as a fraction of the largest curvature
         self.automatic = self.settings["preconditioner"] == "auto"
         if self.settings["convexify"]:
             objective.gauss_newton = "all" if shared.get("indefinite") else "least squares"
@@ -94,8 +96,14 @@ class NewtonStep(Step):
         decay = torch.zeros_like(weights) if self.decay is None else wide(self.decay)
         self.factored = system = FactoredSystem(self.objective, root, decay, weights)
         if self.space.size <= FEW:
-            earlier = wide(self._read("units")) if all("units" in state for state in self.states) else None
-            system.units = _units.constant_units(system.lengths, weights, system.gradient, earlier)
+            past = self._read("sizes")
+            self._write("sizes", sizes := past.maximum(self.start.abs()))
+            if all("units" in state for state in self.states):
+                system.units = _units.later_units(
+                    system.lengths, wide(self._read("units")), wide(sizes / past)
+                )
+            else:
+                system.units = _units.first_units(system.lengths, weights, system.gradient)
             self._write("units", system.units.to(self.start))
         else:
             system.units = _units.network_units(system.lengths, weights)
@@ -141,8 +149,13 @@ class NewtonStep(Step):
             self.objective, self.gradient, self.decay, forcing, options | {"stall": STALL * self.automatic}
         )
         if preconditioner is not None and self.objective.same_data:
-            gauss_newton = self.ranks.gather(lambda: [self.objective.curvature == "gauss-newton"], 1)
-            system.bends = all(flag for (flag,) in gauss_newton)
+            objective = self.objective
+            flags = self.ranks.gather(
+                lambda: [objective.curvature == "gauss-newton", objective.least_squares], 2
+            )
+            system.bends, least_squares = map(all, zip(*flags, strict=True))
+            # The gradient of a sum of squares has no large terms that cancel, once the residuals are small.
+            self.floor = 0 if least_squares else LEAST_DAMPING * self.space.epsilon
         if units is not None:
             system.units = units
         elif callable(preconditioner):
@@ -152,6 +165,7 @@ class NewtonStep(Step):
             self._find_units(system)
             if not self._precondition_offsets(system):
                 self._precondition_from_products(system)
+        system.least_damping = self.floor * shared.get("largest_curvature", 0)
         return system
 
     def _find_units(self, system: IterativeSystem) -> None:
@@ -180,6 +194,7 @@ class NewtonStep(Step):
             self.states = [{k: x for k, x in state.items() if k != "offset_hessian"} for state in self.states]
             return False
         system.preconditioner, system.options["stall"] = partial(_offsets.inverse, matrix), 0
+        self.floor = max(self.floor, _offsets.LEAST_DAMPING)
         return True
 
     def _precondition_from_products(self, system: IterativeSystem) -> None:
@@ -241,6 +256,10 @@ class NewtonStep(Step):
             last = system.solutions[-1]
             if last.exit == "negative curvature":
                 shared["indefinite"], damping = True, max(damping, found.damping - last.lowest)
+            if self.floor and len(last.directions):  # Each has a curvature of 1.
+                (shortest,) = self.ranks.numbers(last.directions.square().sum(1).min())
+                largest = 1 / (shortest or math.inf) - found.damping
+                shared["largest_curvature"] = max(largest, shared.get("largest_curvature", 0) / 10)
             if self.root is None:
                 shared["cg_iterations"] = last.iterations
                 if self._recycles:
@@ -254,7 +273,7 @@ class NewtonStep(Step):
             shared["damping"] = min(max(damping, 1e-100), 1e100)
 
     def _retry_in_own_units(self, search: Search, system: System) -> tuple[Found, bool]:
-        """After a search has found nothing: two more in units that cannot hide a parameter, and the verdict.
+        """After a search has found nothing: more in units that cannot hide a parameter, and the verdict.
 
         The first is nearly undamped, and the second follows the gradient. The point is stationary if neither
         helps and the loss behaves as its gradient says.
@@ -268,15 +287,24 @@ class NewtonStep(Step):
             assert isinstance(system, IterativeSystem)
             lengths = _units.measure_lengths(system.product, self.space)
             system.preconditioner = system.guess = system.pairs = None
+            system.options["stall"] = STALL * self.automatic
         system.units = _units.own_units(lengths, search.origin)
+        system.least_damping = self.floor
         if (found := search.run(system, self.space.epsilon)).weights is None:
             system.bends = False
             found = search.run(system, self.space.size)
+        stationary = not search.contradicts_the_gradient
+        if found.weights is None and not stationary:
+            # The lengths say nothing where the loss is flat or linear, as Huber's is far from its minimum.
+            system.units = lengths = _units.size_units(search.origin)
+            (slope,) = self.ranks.numbers((system.units * system.gradient).abs().max())
+            system.least_damping = 0
+            found = search.run(system, slope)
         if found.weights is not None:
             few = self.root and self.space.size <= FEW
             units = system.units if few else _units.network_units(lengths, found.weights.to(lengths))
             self._write("units", units.to(self.start))
-        return found, not search.contradicts_the_gradient
+        return found, stationary
 
     def _describe(self, system: System) -> StepReport:
         report = replace(self.report, preconditioner=self.root.kind if self.root else None)

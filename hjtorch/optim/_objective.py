@@ -58,6 +58,7 @@ class Objective:
         self.linearisation: Linearisation | None = None  # kept if there is one curvature closure
         self._trial: list[Slopes | Evaluation] = []
         self.differences = self.moved = self.forward = False
+        self.least_squares = True  # until a closure's loss is found to be something else
         self.products = 0
         self.inspection = Inspection(self.space)
         self.new_closure = not all(cache.traits(closure).inspected for closure in closures)
@@ -209,6 +210,7 @@ class Objective:
                 )
                 modes["reverse"] = bool(works)
         self.differences |= not modes["reverse"]
+        self.least_squares &= linearisation.head.terms.least_squares
         if self.curvature != "gauss-newton":
             self.curvature = "gauss-newton" if linearisation.head.cuts else "hessian"
         if len(self.curvature_closures) == 1:

@@ -14,6 +14,8 @@ from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import Operator, Space, wide
 
 MAX_SIZE = 2048
+# Adding a constant to all offsets has no curvature, but has a slope if the masses were normalised in float32.
+LEAST_DAMPING = 1e-7  # times the largest curvature
 SHIFT = 1e-5  # of the diagonal, for redundant parameters
 
 

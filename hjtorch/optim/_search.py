@@ -24,6 +24,7 @@ FASTEST_FALL = 1e-3  # of λ, after a step whose fall was foreseen to this accur
 ACCURATE = 0.3  # an error of the foreseen fall
 LONGER, LONGEST = 1.1, 8  # After so many times the foreseen fall, sizes up to this are tried.
 NOISE = 4  # times its usual error, by which the loss must fall
+THROWN = 30  # times its own size, by which a parameter moves only if the loss needs it
 TRUSTED = 0.75  # the share of the foreseen fall that a move beyond a parameter's own size must give
 
 
@@ -112,6 +113,7 @@ class Search:
                 accurate = size == 1 and not trial.corrections and abs(1 - ratio) < ACCURATE
                 if size == rate == 1 and ratio > LONGER and damping:
                     trial, size = self._extend(trial)
+                trial = self._withhold(trial)
                 return Found(
                     self._weights(trial.step), trial.value, size, damping, damping * factor, accurate
                 )
@@ -135,6 +137,19 @@ class Search:
             trial, size = Trial(step, value), 2 * size
         return trial, size
 
+    def _withhold(self, trial: Trial) -> Trial:
+        """Undo the moves that throw some of a few parameters away and add little to the fall of the loss."""
+        if not self._is_far(trial.step / THROWN):
+            return trial
+        thrown = (trial.step.abs() > THROWN * self.origin.abs()) & (self.origin != 0)
+        enough = self.loss - GOAL * (self.loss - trial.value)
+        if (value := self.value(step := trial.step * ~thrown)) <= enough:
+            return Trial(step, value)
+        for i in thrown.nonzero() if thrown.sum() > 1 else ():
+            if (value := self.value(step := trial.step.index_fill(0, i, 0))) <= enough:
+                trial = Trial(step, value)
+        return trial
+
     def _is_far(self, step: Tensor) -> bool:
         """Whether it moves one of a few parameters by over its size, perhaps to where it has no effect."""
         if self.space.size > FEW:
@@ -154,7 +169,7 @@ class Search:
         """δ, −gᵀδ, δᵀG δ and λ, which is lowered for as long as it alone hides the fall of the loss."""
         system, ranks = self.system, self.ranks
         for attempt in range(8):
-            damping /= 1000 if attempt else 1
+            damping = damping and max(damping / (1000 if attempt else 1), system.least_damping)
             step = ranks.agree(
                 bounded_step(system, damping, self.room, ranks) if self.room else system.solve(damping)
             )
@@ -162,7 +177,11 @@ class Search:
             curvature = (
                 ranks.numbers(step @ system.product(step))[0] if self.room else descent - damping * square
             )
-            if descent > 2 * self.rounding or not damping * square > descent / 2:
+            if (
+                descent > 2 * self.rounding
+                or not damping * square > descent / 2
+                or damping <= system.least_damping
+            ):
                 break
         return step, descent, min(max(curvature, 0), descent), damping
 

@@ -1,7 +1,7 @@
 """Lists of tensors seen as flat vectors: the trainable parameters, and the outputs of a model."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -97,11 +97,20 @@ class Space(Vectors):
         """Each parameter's value of a group option."""
         return [float(group[name]) for group in self.groups]
 
+    @cached_property
+    def _infinite(self) -> Tensor | None:
+        """The parameters, if some are infinite, like an ignored neuron's offset. Those stay as they are."""
+        vector = self.join(self.data)
+        return vector if vector.isinf().any() else None
+
     def read(self) -> Tensor:
-        return self.join(self.data)
+        vector = self.join(self.data)
+        return vector if self._infinite is None else vector.masked_fill_(self._infinite.isinf(), 0)
 
     def write(self, vector: Tensor) -> None:
         """Set the parameters unseen by autograd, so a graph stays usable once its values are written back."""
+        if self._infinite is not None:
+            vector = self._infinite.where(self._infinite.isinf(), vector)
         copy_all(self.data, self.split(vector))
 
     def operator(self, preconditioner: Preconditioner) -> Operator:

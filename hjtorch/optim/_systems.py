@@ -23,6 +23,7 @@ class System(Protocol):
         bends: whether `correction` can be used.
         negligible: a fall of the loss that is not worth a step.
         noise: the error of the loss that comes from rounding the residuals, where that is known.
+        least_damping: with less, the gradient's rounding errors would throw redundant parameters far away.
     """
 
     gradient: Tensor
@@ -30,6 +31,7 @@ class System(Protocol):
     bends: bool
     negligible: float
     noise: float
+    least_damping: float
 
     def product(self, vector: Tensor) -> Tensor:
         """(G + decay) v."""
@@ -54,7 +56,7 @@ class FactoredSystem:
         )
         self.lengths = self.units = (self.factor.diagonal + self.penalty).rsqrt()
         self.bends, self.negligible, self.noise = root.residuals is not None, 0.0, 0.0
-        self.least_shift = self.factor.diagonal * objective.space.epsilon
+        self.least_damping, self.least_shift = 0.0, self.factor.diagonal * objective.space.epsilon
         if root.residuals is not None:
             # A residual is a difference of terms that are about as large as the weights' effects on it.
             effects = (self.factor.diagonal @ weights.square()).sqrt()
@@ -116,6 +118,7 @@ class IterativeSystem:
         self.forcing, self.options = forcing, options
         self.units, self.bends, self.negligible, self.noise = torch.ones_like(gradient), False, 0.0, 0.0
         self.preconditioner: Callable[[float, Tensor, Tensor | None], Operator] | None = None
+        self.least_damping = 0.0
         self.guess: Tensor | None = None
         self.pairs: Tensor | None = None
         self.solutions: list[Solution] = []

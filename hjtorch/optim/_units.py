@@ -10,7 +10,6 @@ from hjtorch.optim._space import Operator, Space
 
 SPREAD = 30  # A network's weights differ by up to this factor for reasons other than their units.
 ROUNDS = 6  # of equilibration; each takes the square root of the imbalance
-MOST_SHORTENING = 1e6  # of a unit, for a guess that may be far too small
 
 
 def network_units(lengths: Tensor, weights: Tensor, spread: float = SPREAD) -> Tensor:
@@ -25,24 +24,32 @@ def network_units(lengths: Tensor, weights: Tensor, spread: float = SPREAD) -> T
     return units.where(units.isfinite() & (units > 0) & ((units > spread) | (units < 1 / spread)), 1)
 
 
-def constant_units(lengths: Tensor, weights: Tensor, gradient: Tensor, earlier: Tensor | None) -> Tensor:
-    """For a few parameters: the shortest lengths so far (Moré, 1978), limited by the first guesses.
+def first_units(lengths: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:
+    """For a few parameters: the lengths, limited by the first guesses.
 
     Without the limit, a parameter that hardly matters yet would be thrown far away by the first steps.
     """
     units = own_units(lengths, weights)
-    if earlier is not None:
-        return earlier.minimum(units.where(lengths.isfinite(), earlier))
-    reach = (
-        (gradient * units).abs().max()
-    )  # the longest step, in its units, that one parameter would take alone
-    limit = (weights.abs() / (3 * reach)).where(weights != 0, torch.inf)
-    return limit.clamp(units / MOST_SHORTENING, units)
+    reach = (gradient * units).abs().max()  # the longest step, in its units, of one parameter alone
+    return units.minimum(weights.abs() / (3 * reach)).where(weights != 0, units)
+
+
+def later_units(lengths: Tensor, earlier: Tensor, growth: Tensor) -> Tensor:
+    """The shortest lengths so far (Moré, 1978). Each may grow as its parameter reaches a new size."""
+    return (
+        (earlier * growth.nan_to_num(1, 1))
+        .minimum(lengths)
+        .where(lengths.isfinite() & (lengths > 0), earlier)
+    )
 
 
 def own_units(lengths: Tensor, weights: Tensor) -> Tensor:
     """The lengths. A parameter with no curvature has none, and gets its size or 1."""
-    return lengths.where(lengths.isfinite() & (lengths > 0), weights.abs().where(weights != 0, 1))
+    return lengths.where(lengths.isfinite() & (lengths > 0), size_units(weights))
+
+
+def size_units(weights: Tensor) -> Tensor:
+    return weights.abs().where(weights != 0, 1)
 
 
 def measure_lengths(product: Operator, space: Space) -> Tensor:

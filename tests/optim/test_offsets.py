@@ -89,3 +89,28 @@ def test_it_is_not_used_where_it_misses_curvature(trained):
     optimizer = HessianFree([gamma.requires_grad_(), other])
     optimizer.step(lambda: log_sum_exp(x, p, gamma, eps=0.01).mean() + gamma.mean() + other.cosh().mean())
     assert optimizer.last_step.status == "ok" and optimizer.last_step.preconditioner is None
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_free_constant_does_not_drift(dtype, seed):
+    torch.manual_seed(seed)
+    (x, p, _), mass = clouds(1000, 40, dtype), (1 + torch.rand(40, dtype=torch.float32))
+    mass, w = (mass / mass.sum()).to(dtype), torch.zeros(40, dtype=dtype, requires_grad=True)
+    train(HessianFree([w]), lambda: w @ mass - lax_oleinik(x, p, w, t=0.5, eps=2e-3).mean(), 25)
+    shares = (-(torch.cdist(x.double(), p.double()) ** 2 + w) / 2e-3).softmax(1).mean(0)
+    assert w.abs().max() < 2 and (shares - mass).abs().sum() < (1e-6 if dtype is F64 else 1e-4)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_ignored_neurons_stay_ignored(stochastic):
+    x, p, gamma = clouds()
+    gamma[:5] = torch.inf
+    twin = gamma[5:].clone().requires_grad_()
+    for w, slopes in (gamma.requires_grad_(), p), (twin, p[5:]):
+        optimizer = HessianFree([w], stochastic=stochastic)
+        train(optimizer, lambda w=w, p=slopes: log_sum_exp(x, p, w, eps=0.01).mean() + w[-55:].mean(), 10)
+    assert gamma[:5].isposinf().all()
+    torch.testing.assert_close(
+        gamma[5:] - gamma[5], twin - twin[0], rtol=0, atol=1e-2 if stochastic else 1e-9
+    )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.optimize import least_squares
 from torch import nn
 
 from hjtorch.optim import HessianFree
@@ -142,3 +143,54 @@ def test_a_rate_that_has_decayed_to_nothing_is_not_convergence():
     optimizer = HessianFree(model.parameters(), lr=1e-20)
     train(optimizer, closure_for(model, x, y), 2)
     assert optimizer.last_step.status == "ok"
+
+
+def until_it_stops(params, closure, most):
+    optimizer = HessianFree(params)
+    for _ in range(most):
+        optimizer.step(closure)
+        if optimizer.last_step.status != "ok":
+            break
+    return optimizer.last_step
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize("seed", range(3))
+def test_redundant_weights_of_a_classifier_do_not_drift(dtype, seed):
+    torch.manual_seed(seed)
+    x = F.one_hot(torch.randint(20, (600, 4))).flatten(1).to(dtype)
+    y, w = torch.rand(600, dtype=dtype).round(), torch.zeros(80, dtype=dtype, requires_grad=True)
+    report = until_it_stops([w], lambda: F.binary_cross_entropy_with_logits(x @ w, y), 30)
+    assert report.status == "converged" and w.abs().max() < 3
+    assert (((x @ w).sigmoid() - y) @ x).abs().max() < 600 * torch.finfo(dtype).eps ** 0.75
+
+
+@pytest.mark.parametrize("count", [10, 60])
+def test_huber_regression_starts_where_its_loss_is_linear(count):
+    s, w = torch.rand(400, 1, dtype=F64), torch.zeros(count, dtype=F64, requires_grad=True)
+    basis = (-2 * ((s - torch.linspace(0, 1, count)) * (count - 1)) ** 2).exp()
+    y = 10 * (6 * s[:, 0]).sin() + 0.3 * torch.randn(400)
+    report = until_it_stops([w], lambda: F.huber_loss(basis @ w, y, reduction="sum"), 40)
+    peer = least_squares(lambda w: basis.numpy() @ w - y.numpy(), [0.0] * count, loss="huber")
+    assert report.status == "converged" and report.loss == pytest.approx(peer.cost, rel=1e-6)
+
+
+@pytest.mark.parametrize("centre", [16, 25])
+def test_parameters_on_a_plateau_are_not_thrown_away_and_do_not_block_the_others(centre):
+    s, w = (
+        torch.linspace(0, 10, 100, dtype=F64),
+        torch.tensor([1, centre, 1, 1], dtype=F64, requires_grad=True),
+    )
+    y = 3 * (-2 * (s - 5) ** 2).exp() + 2
+    with pytest.warns(RuntimeWarning, match="plateau"):
+        report = until_it_stops(
+            [w], lambda: F.mse_loss(w[0] * (-((s - w[1]) ** 2) / w[2]).exp() + w[3], y), 10
+        )
+    assert w.abs().max() < 1000 and report.loss < 1.000001 * y.var(correction=0)
+
+
+@pytest.mark.parametrize("guess", [[1, 1, 0], [1, 2, 0], [1, 1, 1]])
+def test_guesses_of_one_and_zero_for_large_constants(guess):
+    s, w = torch.linspace(0, 4, 40, dtype=F64), torch.tensor(guess, dtype=F64, requires_grad=True)
+    until_it_stops([w], lambda: F.mse_loss(w[0] * (-s / w[1]).exp() + w[2], 3e4 * (-s / 2).exp() + 1e4), 60)
+    assert w.tolist() == pytest.approx([3e4, 2, 1e4])
