@@ -134,7 +134,8 @@ def test_bounds_on_constant_repeated_and_fixed_columns():
     x, values = torch.column_stack([u, u, 0 * u + 7, v]), torch.maximum(1.5 * u, 0.4 * u) + 2 * v
     result = fit(x, values, 2, slopes=np.array([[0.3, 0, 5, 2], [0.5, 1, 6, 2]]))
     p = result.layer.p
-    assert result.rms_error < 1e-6 and p[:, 2:].tolist() == [[5, 2], [5, 2]]
+    assert result.rms_error < 1e-6 and p[:, 3].tolist() == [2, 2]
+    assert ((p[:, 2] >= 5) & (p[:, 2] < 5.001)).all()  # Any slope fits a constant column; the least is kept.
     assert p[:, 0].min() >= 0.3 and p[:, 0].max() <= 0.5 and p[:, 1].min() >= 0 and p[:, 1].max() <= 1
 
 
