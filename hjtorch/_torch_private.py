@@ -67,6 +67,11 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own submodules and buffers by name. The public iterators take ten times as long."""
+    return module._modules, module._buffers
+
+
 def exporting() -> bool:
     """Whether torch.export is tracing. In torch 2.11 the public function is true under torch.compile too."""
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

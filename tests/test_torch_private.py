@@ -33,6 +33,13 @@ def test_has_forward_hooks(register):
     assert not private.has_forward_hooks(module)
 
 
+def test_members():
+    module = torch.nn.BatchNorm1d(2)
+    module.child = torch.nn.BatchNorm1d(2)
+    children, buffers = private.members(module)
+    assert children == dict(module.named_children()) and buffers == dict(module.named_buffers(recurse=False))
+
+
 def test_dispatch_modes():
     with FlopCounterMode(display=False):
         assert private.dispatch_modes() == 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -42,6 +43,10 @@ class Traits:
     plans: list[Any] = field(default_factory=list)  # where the terms of its latest losses were
 
 
+def _code(closure: Closure) -> object:
+    return getattr(closure.func if isinstance(closure, partial) else closure, "__code__", None)
+
+
 class Cache:
     """The `Traits` of an optimiser's closures, and the layouts of their Jacobians."""
 
@@ -51,7 +56,7 @@ class Cache:
 
     def traits(self, closure: Closure) -> Traits:
         """They are shared by the closures that a training loop makes anew for each batch."""
-        key = getattr(closure, "__code__", type(closure))
+        key = _code(closure) or type(closure)
         return self._traits.get(key) or self._traits.setdefault(key, Traits())
 
 
@@ -145,6 +150,8 @@ class Evaluator:
     def map(self, closures: Sequence[Closure], use: Callable[[int, Evaluation], T]) -> list[T]:
         """use(i, closure()) for each closure. A graph that `use` does not keep is freed before the next."""
         first = not any(closures is earlier for earlier in self.called)
+        if self.passes == 1:
+            self.replay.keep()
         if self.passes:
             self.replay.rewind()
         self.passes += 1
@@ -153,12 +160,10 @@ class Evaluator:
         if first:
             if self.called:
                 self.replay.keep_new_draws()
-            else:
-                self.replay.keep()
             self.called.append(closures)
             for closure in closures:
                 traits = self.cache.traits(closure)
-                traits.needs_interception = id(traits) in self.special or not hasattr(closure, "__code__")
+                traits.needs_interception = id(traits) in self.special or _code(closure) is None
         return results
 
     def _call(self, closure: Closure, first: bool) -> Evaluation:

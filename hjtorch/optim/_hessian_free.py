@@ -34,7 +34,10 @@ _RULES = {
     "max_cg": ("an integer of at least 1", lambda x: isinstance(x, int) and x >= 1),
     "max_memory": ("a number of bytes, at least 0", lambda x: x >= 0),
     "trust": ("finite and above 0", lambda x: 0 < x < math.inf),
-    "curvature_every": ("an integer of at least 0", lambda x: isinstance(x, int) and x >= 0),
+    "curvature_every": (
+        "None or an integer of at least 0",
+        lambda x: x is None or (isinstance(x, int) and x >= 0),
+    ),
 }
 _WARNINGS = {
     "not finite": "the loss, its gradient or its curvature is not finite. Check the batch for NaN and inf.",
@@ -68,11 +71,14 @@ class HessianFree(torch.optim.Optimizer):
         damping: full batch. λ starts at this fraction of the curvature along the gradient; 0 keeps it at 0.
         max_cg: full batch. The most CG iterations in a solve.
         max_memory: full batch. The bytes that the Jacobian and its factor may take.
-        momentum: stochastic. The decay of the gradient's running average.
-        trust: stochastic. The bound on δᵀG δ, for a loss of order 1. By default 0.01, or 0.1 without
-            `average`, where a schedule is expected to shrink the steps.
-        curvature_every: stochastic. Measure the curvature every this many steps; with 0 it is never
-            measured, and `lr` is the step size itself.
+        momentum: stochastic. The decay of the gradient's running average, which rises to this value during a
+            run. By default 0.99. With `curvature_every` it is constant, and by default 0.9.
+        trust: stochastic. The bound on δᵀG δ, for a loss of order 1. By default it starts at 0.2 and falls
+            during a run. It is constant with `curvature_every` (0.01), and without `average` (0.1), where a
+            scheduler is expected to shrink the steps.
+        curvature_every: stochastic. By default the curvature is measured less often as a run goes on, and
+            after 400 steps an update collects the batches of several steps. With a number, every step is an
+            update, and the curvature is measured every this many; with 0 never, and `lr` is the step size.
         average: stochastic. Between steps the parameters hold a running average of the iterates, which
             does the work of a schedule. The closure sees the latest iterate.
 
@@ -102,9 +108,9 @@ class HessianFree(torch.optim.Optimizer):
         damping: float = 0.1,
         max_cg: int = 250,
         max_memory: float = MAX_MEMORY,
-        momentum: float = 0.9,
+        momentum: float | None = None,
         trust: float | None = None,
-        curvature_every: int = 1,
+        curvature_every: int | None = None,
         average: bool = True,
     ) -> None:
         if not (preconditioner is None or callable(preconditioner) or preconditioner == "auto"):
@@ -112,6 +118,10 @@ class HessianFree(torch.optim.Optimizer):
         self.preconditioner, self.process_group = preconditioner, process_group
         self.last_step: StepReport | None = None
         self._cache, self._edits, self._outside = Cache(), Edits(), OutsideGradients()
+        if momentum is None:
+            momentum = 0.99 if curvature_every is None else 0.9
+        if trust is None:
+            trust = (0.2 if curvature_every is None else 0.01) if average else 0.1
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -122,7 +132,7 @@ class HessianFree(torch.optim.Optimizer):
             "damping": damping,
             "max_cg": max_cg,
             "max_memory": max_memory,
-            "trust": (0.01 if average else 0.1) if trust is None else trust,
+            "trust": trust,
             "curvature_every": curvature_every,
             "average": average,
         }
@@ -174,7 +184,9 @@ class HessianFree(torch.optim.Optimizer):
                 raise ValueError(f"state_dict is from {source}, but this is HessianFree(stochastic={own}).")
             loaded.update(state, param_groups=[dict(group) for group in state["param_groups"]])
             for group, present in zip(loaded["param_groups"], self.param_groups, strict=False):
-                group.update({name: present[name] for name in self.defaults if group.get(name) is None})
+                group.update({name: present[name] for name in self.defaults if name not in group})
+                if group["bounds"] is None:
+                    group["bounds"] = present["bounds"]
             return loaded
 
         def restore_dtypes(_: object) -> None:

@@ -7,7 +7,7 @@ closure), then reverse over reverse, then central differences.
 from collections.abc import Callable, Sequence
 from functools import reduce
 from traceback import walk_tb
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -175,14 +175,26 @@ class Objective:
         self._move(weights)
         return self.ranks.mean(compute, space.size)
 
-    def update_statistics(self, weights: Tensor) -> None:
-        """Let batch norm's running statistics describe the model at `weights`, which costs an evaluation."""
+    def update_statistics(self, weights: Tensor, steps: int, most: float) -> None:
+        """Let batch norm's running statistics describe the model at `weights`, which costs an evaluation.
+
+        It stands for several `steps`, so their momentum is multiplied by that, but not raised above `most`.
+        """
+        replay = self.evaluator.replay
 
         def compute() -> Tensor:
-            if self.evaluator.replay.statistics():
+            if slots := replay.statistics():
+                modules = {replay.slots[i][0] for i in slots}
+                momenta: dict[Any, float] = {m: x for m in modules if (x := getattr(m, "momentum", None))}
                 self._move(weights)
-                self.evaluator.map(self.closures, lambda *_: None)
-                self.evaluator.replay.keep_statistics()
+                try:
+                    for module, momentum in momenta.items():
+                        module.momentum = max(momentum, min(steps * momentum, most))
+                    self.evaluator.map(self.closures, lambda *_: None)
+                finally:
+                    for module, momentum in momenta.items():
+                        module.momentum = momentum
+                replay.keep_statistics()
             return weights[:0]
 
         self.ranks.mean(compute, 0)

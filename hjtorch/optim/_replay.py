@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hjtorch._torch_private import copy_all
+from hjtorch._torch_private import copy_all, members
 
 Source = tuple[Callable[[], Any], Callable[[Any], object]]  # reads and writes a random state
 
@@ -49,8 +49,8 @@ def _prepare(module: nn.Module) -> None:
 class Replay:
     """The random states and module buffers of one step.
 
-    Every evaluation starts from their values before the step. `keep` notes where the first evaluation left
-    them, `finish` puts them there, and `rewind` undoes the step.
+    Every evaluation starts from their values before the step. Before a second one, `keep` notes where the
+    first left them. `finish` puts them there, and `rewind` undoes the step.
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
@@ -82,15 +82,17 @@ class Replay:
             self.generators.add(generator)
             self._add_source(generator.get_state, generator.set_state)
 
-    def _add_module(self, root: nn.Module) -> None:
-        for module in root.modules():
-            if module not in self.modules:
-                _prepare(module)
-                self.modules.add(module)
-                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                    if _can_change(buffer):
-                        self.slots.append((module, name))
-                        self.buffers_before.append(_copy(buffer))
+    def _add_module(self, module: nn.Module) -> None:
+        _prepare(module)
+        self.modules.add(module)
+        children, buffers = members(module)
+        for name, buffer in buffers.items():
+            if buffer is not None and _can_change(buffer):
+                self.slots.append((module, name))
+                self.buffers_before.append(_copy(buffer))
+        for child in children.values():
+            if child is not None and child not in self.modules:
+                self._add_module(child)
 
     @contextmanager
     def finding_modules(self) -> Iterator[None]:
@@ -117,13 +119,22 @@ class Replay:
 
     def statistics(self) -> list[int]:
         """The slots of the running statistics that the closure's first evaluation updated."""
-        modules = (module for module, _ in self.slots[: len(self.buffers_after)])
-        return [i for i, module in enumerate(modules) if module.training and hasattr(module, "running_var")]
+        modules = (module for module, _ in self.slots[: len(self.buffers_after) if self.after else None])
+        return [i for i, m in enumerate(modules) if m.training and "running_var" in members(m)[1]]
 
     def keep_statistics(self) -> None:
         """Take them from the latest evaluation instead."""
         for i in self.statistics():
             self.buffers_after[i] = _copy(getattr(*self.slots[i]))
+
+    def undo_statistics(self) -> None:
+        """Put them back as they were before the step."""
+        for i in self.statistics():
+            buffer, value = self.buffers_before[i]
+            module, name = self.slots[i]
+            members(module)[1][name].data.copy_(value)
+            if self.after:
+                self.buffers_after[i] = buffer, value
 
     def keep_new_draws(self) -> None:
         """After the curvature closure's: a source that it alone draws from must advance too."""
@@ -138,6 +149,8 @@ class Replay:
 
     def skip(self) -> None:
         """Restore the buffers but not the random states, which would draw the same bad batch for ever."""
+        if not self.after:
+            self.keep()
         self._restore(self.after, self.buffers_before)
 
     def finish(self) -> None:

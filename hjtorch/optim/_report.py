@@ -13,9 +13,9 @@ class StepReport:
     """The details of one call to `HessianFree.step`, kept as its `last_step`.
 
     Attributes:
-        status: "ok" if the parameters moved; "converged" at a stationary point, where no step in any units
-            lowers the loss or the gradient by more than their rounding errors; otherwise "line search failed"
-            or "not finite", which also warn.
+        status: "ok" if the parameters moved or the batch was collected; "converged" at a stationary point,
+            where no step in any units lowers the loss or the gradient by more than their rounding errors;
+            otherwise "line search failed" or "not finite", which also warn.
         loss: the loss where the step started, averaged over the ranks.
         gradient_norm: the Euclidean norm of its gradient. A full-batch step leaves out what bounds block.
         new_loss: the loss where a full-batch step ended; None for a stochastic step.
@@ -31,6 +31,8 @@ class StepReport:
             that of an estimate from log-sum-exp layers, "kronecker" or "soap" for learnt Kronecker factors,
             "custom" for the user's function, or None.
         differences: whether the products came from central differences, for want of second derivatives.
+        collected: the batches whose gradients wait for the next stochastic update. If it is above 0, this
+            step made no update, and the parameters stayed.
     """
 
     status: Status
@@ -46,3 +48,4 @@ class StepReport:
     evaluations: int = 0
     preconditioner: PreconditionerName | None = None
     differences: bool = False
+    collected: int = 0

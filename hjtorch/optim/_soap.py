@@ -7,6 +7,7 @@ XᵀX, and v is the running average of (UᵀX W)². Then
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -16,7 +17,6 @@ from hjtorch.optim._space import State
 
 DECAY = 0.97
 FLOOR = 1e-3
-REFRESH = 5  # steps between updates of U and W
 MAX_SIDE = 512  # a longer side keeps the identity as its basis
 SHIFT = 1e-3
 
@@ -26,6 +26,16 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """The squarest matrix that splits the axes in two, which also suits weights stacked over layers."""
     splits = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
     return min(splits, key=max)
+
+
+def _has_basis(side: int, other: int) -> bool:
+    return 1 < side <= MAX_SIDE and other > 1
+
+
+def work(shape: tuple[int, ...]) -> int:
+    """The multiply-adds of `update` and `apply`."""
+    m, n = matrix_shape(shape)
+    return 4 * m * n * (m * _has_basis(m, n) + n * _has_basis(n, m))
 
 
 def rotate(x: Tensor, left: Tensor | None, right: Tensor | None, *, back: bool = False) -> Tensor:
@@ -45,7 +55,7 @@ def _follow(covariance: Tensor, basis: Tensor) -> Tensor:
     return torch.linalg.qr(torch.addmm(basis, covariance / scale, basis, beta=SHIFT)).Q
 
 
-def update(state: State, gradient: Tensor) -> State:
+def update(state: State, gradient: Tensor, changes_basis: Callable[[int], bool]) -> State:
     """The statistics after one more gradient. `state` is left as it is, so a step can be undone."""
     x = gradient.view(matrix_shape(gradient.shape))
     new = dict(state)
@@ -53,13 +63,13 @@ def update(state: State, gradient: Tensor) -> State:
     weight = max(1 - DECAY, 1 / count)
     variance = state["variance"] if count > 1 else torch.zeros_like(x)
     for side, rows in (("left", x), ("right", x.T)):
-        if min(x.shape) == 1 or len(rows) > MAX_SIDE:
+        if not _has_basis(*rows.shape):
             continue
         key = f"{side}_covariance"
         if count == 1:
             new[key] = new[side] = torch.eye(len(rows), dtype=x.dtype, device=x.device)
         new[key] = torch.addmm(new[key], rows, rows.T, beta=1 - weight, alpha=weight)
-        if count % REFRESH == 0 or count < REFRESH:
+        if changes_basis(count):
             old, new[side] = new[side], _follow(new[key], new[side])
             overlap = (old.T @ new[side]).square_()
             variance = overlap.T @ variance if side == "left" else variance @ overlap

@@ -1,8 +1,10 @@
 """The mini-batch step: one preconditioned CG iteration on a quadratic model averaged over batches.
 
-With m the running average of the gradient, d = P m, and κ the running average of dᵀG d / mᵀd:
+With m a running average of the gradient, d = P m, and κ the running average of dᵀG d / mᵀd, an update is
 
-    α = min(1/κ, √(trust / (κ mᵀd))),        w ← w − lr · α (d + weight_decay · w).
+    α = min(c/κ, √(trust / (κ mᵀd))),        w ← w − lr · α (d + weight_decay · w).
+
+The schedule gives c ≥ 1, the weights in m, and the steps that are updates.
 """
 
 import math
@@ -13,27 +15,105 @@ from torch import Tensor
 
 from hjtorch.optim import _soap
 from hjtorch.optim._report import PreconditionerName, StepReport
+from hjtorch.optim._schedule import FixedSchedule, GrowingSchedule, counting_work, relative_cost
 from hjtorch.optim._step import Step
 
 CURVATURE_DECAY = 0.9
+MAX_FALL = 0.15  # of the loss, to first order, in an update that goes beyond the quadratic model's minimum
+MAX_GAIN = 1.3  # the growth of the preconditioner between products that κ need not follow
 USUAL_LOSS = 0.3, 3.0
-MAX_SHRINK = 0.05  # of the weights in a step: α is large on a flat start, where decay would erase them
-WINDOW = 0.1  # the averaged iterate looks back over about this fraction of the steps so far
+MAX_SHRINK = 0.05  # of the weights in an update: α is large on a flat start, where decay would erase them
 
 
 class StochasticStep(Step):
+    """It evaluates one batch. Once enough have been collected, their mean gradient makes an update."""
+
     def take(self, start: Tensor) -> StepReport:
-        space, objective, every = self.space, self.objective, self.settings["curvature_every"]
-        step = self.shared.get("step", 0) + 1
-        measure = every > 0 and (step <= 2 * every or step % every == 0)
-        objective.gauss_newton = "all" if self.settings["convexify"] else "none"
-        weights = start + self._read("lead") if self.settings["average"] else start
+        space, objective, shared = self.space, self.objective, self.shared
+        every, averaging = self.settings["curvature_every"], self.settings["average"]
+        schedule = self.schedule = GrowingSchedule() if every is None else FixedSchedule(every)
+        step, batches = shared.get("step", 0) + 1, shared.get("batches", 0) + 1
+        updates = shared.get("updates", step - 1) + 1
+        update = batches >= schedule.batches(step, shared.get("cost", 0))
+        unknown = every != 0 and "curvature" not in shared  # Bounds may have blocked every update so far.
+        measure = update and (unknown or schedule.measures_curvature(updates))
+
+        weights = start + self._read("lead") if averaging else start
         if self.box:
             start, weights = self.box.project(start), self.box.project(weights)
         if weights is not start:
             space.write(weights)
-        loss, gradient, used = objective.start(weights, "quadratic" if measure else None)
-        momentum = gradient.lerp(self._read("momentum"), space.spread(space.option("momentum")))
+        loss, gradient, used = self._evaluate(weights, measure)
+        value, norm = self.ranks.numbers(loss, torch.linalg.vector_norm(gradient))
+        report = StepReport("ok", value, norm, collected=batches - 1)
+        if not math.isfinite(value + norm):
+            return replace(report, status="not finite")
+        if norm == 0:
+            return replace(report, status="converged")
+
+        gradient, used = self._collect(gradient, used, batches, keep=not update)
+        end = start
+        if update:
+            end, report = self._update(weights, gradient, used, report, measure, updates)
+            if report.status != "ok":
+                return report
+        shared.update(step=step, updates=updates - (not update), batches=0 if update else batches)
+        if averaging:
+            gap, most = schedule.statistics(step)
+            if step % gap:
+                objective.evaluator.replay.undo_statistics()
+            else:
+                objective.update_statistics(start, gap, most)  # the average is what will be evaluated
+        if averaging and update:
+            pull = min(1, batches / (1 + schedule.window(step) * (step - 1)))
+            average = start.lerp(end, space.spread([pull * u for u in used]))
+            average = self.box.project(average) if self.box else average
+            self._write("lead", end - average)
+            end = average
+        if end is not weights:
+            space.write(end)
+        return replace(report, collected=shared["batches"])
+
+    def _evaluate(self, weights: Tensor, measure: bool) -> tuple[Tensor, Tensor, list[bool]]:
+        """The loss, its gradient, and which parameters have one. The first step also notes the cost."""
+        self.objective.gauss_newton = "all" if self.settings["convexify"] else "none"
+        if "cost" in self.shared or self.settings["curvature_every"] is not None:
+            return self.objective.start(weights, "quadratic" if measure else None)
+        with counting_work() as work:
+            result = self.objective.start(weights, "quadratic" if measure else None)
+        total = self.ranks.sum(weights.new_tensor(sum(work))).item()
+        soap = self.settings["preconditioner"] == "auto"
+        self.shared["cost"] = relative_cost(self.space.shapes, total, soap)
+        return result
+
+    def _collect(
+        self, gradient: Tensor, used: list[bool], count: int, keep: bool
+    ) -> tuple[Tensor, list[bool]]:
+        """The mean gradient of the `count` batches since the last update, and which parameters have one."""
+        if count > 1:
+            gradient = self._read("gradient").lerp_(gradient, 1 / count)
+            used = [u or "gradient" in state for u, state in zip(used, self.states, strict=True)]
+        if keep:
+            parts = zip(self.states, self.space.views(gradient), used, strict=True)
+            self.states = [state | {"gradient": g} if u else state for state, g, u in parts]
+        elif count > 1:
+            self.states = [{key: x for key, x in state.items() if key != "gradient"} for state in self.states]
+        return gradient, used
+
+    def _update(
+        self,
+        weights: Tensor,
+        gradient: Tensor,
+        used: list[bool],
+        report: StepReport,
+        measure: bool,
+        count: int,
+    ) -> tuple[Tensor, StepReport]:
+        """The next iterate, which is the `count`-th."""
+        space, objective = self.space, self.objective
+        momenta = [self.schedule.momentum(count, limit) for limit in space.option("momentum")]
+        average = gradient.lerp(self._read("momentum"), space.spread(momenta))
+        momentum = average.lerp(gradient, self.schedule.fresh)
         if self.box:
             free = ~self.box.blocks(weights, -momentum)
             direction = self._precondition(gradient, momentum * free, used) * free
@@ -41,41 +121,30 @@ class StochasticStep(Step):
             direction = self._precondition(gradient, momentum, used)
         direction = self.ranks.agree(direction)
 
-        scalars = [loss, torch.linalg.vector_norm(gradient), momentum @ direction]
+        scalars = momentum @ direction, torch.linalg.vector_norm(direction)
         numbers = self.ranks.numbers(*scalars, *([objective.quadratic(direction)] if measure else []))
-        if math.isfinite(sum(numbers[:3])) and not math.isfinite(numbers[-1]):
+        if math.isfinite(sum(numbers[:2])) and not math.isfinite(numbers[-1]):
             objective.differences = True  # the second derivative of ‖w‖ at 0, say
-            numbers[3:] = self.ranks.numbers(objective.quadratic(direction))
+            numbers[2:] = self.ranks.numbers(objective.quadratic(direction))
         given = self.settings["preconditioner"]
         name: PreconditionerName | None = "soap" if given == "auto" else None if given is None else "custom"
-        report = StepReport(
-            "ok", numbers[0], numbers[1], cg_iterations=1, cg_exit="iteration cap", preconditioner=name
-        )
+        report = replace(report, cg_iterations=1, cg_exit="iteration cap", preconditioner=name)
         if not math.isfinite(sum(numbers)):
-            return replace(report, status="not finite")
-        if report.gradient_norm == 0 or (numbers[2] <= 0 and not self.box):
-            space.write(start)
-            return replace(report, status="converged")
+            return weights, replace(report, status="not finite")
+        if numbers[0] <= 0 and not self.box:
+            return weights, replace(report, status="converged")
 
-        self.shared["step"] = step
-        size = 0.0 if numbers[2] <= 0 else self._step_size(abs(report.loss), *numbers[2:]) if every else 1.0
+        if numbers[0] <= 0 or self.settings["curvature_every"] == 0:
+            size = float(numbers[0] > 0)
+        else:
+            size = self._step_size(abs(report.loss), count, *numbers)
         rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
         if any(decays := space.option("weight_decay")):
             shrinks = (min(rate * decay, MAX_SHRINK) for rate, decay in zip(rates, decays, strict=True))
             weights = weights * space.spread([1 - shrink for shrink in shrinks])
         weights = weights - space.spread(rates) * direction
-        if self.box:
-            weights = self.box.project(weights)
-        self._write("momentum", momentum)
-        if self.settings["average"]:
-            objective.update_statistics(start)  # the average is the model that will be evaluated
-            pull = 1 / (1 + WINDOW * (step - 1))
-            average = start.lerp(weights, space.spread([pull * u for u in used]))
-            average = self.box.project(average) if self.box else average
-            self._write("lead", weights - average)
-            weights = average
-        space.write(weights)
-        return replace(report, step_size=size)
+        self._write("momentum", average)
+        return self.box.project(weights) if self.box else weights, replace(report, step_size=size)
 
     def _precondition(self, gradient: Tensor, momentum: Tensor, used: list[bool]) -> Tensor:
         space, preconditioner = self.space, self.settings["preconditioner"]
@@ -83,7 +152,9 @@ class StochasticStep(Step):
             direction = momentum if preconditioner is None else space.operator(preconditioner)(momentum)
             return direction * space.spread([float(u) for u in used])
         parts = zip(self.states, space.views(gradient), used, strict=True)
-        self.states = [_soap.update(state, g) if u else state for state, g, u in parts]
+        self.states = [
+            _soap.update(state, g, self.schedule.changes_basis) if u else state for state, g, u in parts
+        ]
         parts = zip(self.states, space.views(momentum), used, strict=True)
         return space.join([_soap.apply(state, m) if u else None for state, m, u in parts])
 
@@ -93,17 +164,26 @@ class StochasticStep(Step):
         largest = self.shared["largest_loss"] = max(self.shared.get("largest_loss", 0.0), loss)
         return max(1, first / USUAL_LOSS[1]) * (min(1, largest / USUAL_LOSS[0]) or 1)
 
-    def _step_size(self, loss: float, slope: float, quadratic: float | None = None) -> float:
-        """α, from |loss|, mᵀd and, where it was measured, dᵀG d."""
+    def _step_size(
+        self, loss: float, updates: int, slope: float, length: float, quadratic: float | None = None
+    ) -> float:
+        """α, from |loss|, mᵀd, ‖d‖ and, where it was measured, dᵀG d."""
         shared, scale = self.shared, self._loss_scale(loss)
+        gain = length * length / slope  # of the preconditioner, to which κ is proportional
         if quadratic is not None:
             count = shared["curvature_samples"] = shared.get("curvature_samples", 0) + 1
             weight = max(1 - CURVATURE_DECAY, 1 / count)
             sample = abs(quadratic) / slope
             shared["curvature"] = (1 - weight) * shared.get("curvature", 0.0) + weight * sample
+            shared["gain"] = (1 - weight) * shared.get("gain", gain) + weight * gain
         curvature, level = shared["curvature"], max(loss, 0.03 * scale)
         if slope > 20 * level * curvature:
             # The model foresees a fall of ten times the loss, so it is nearly flat, as for L1 and hinge
             # losses. Aim at a small part of the loss instead (Polyak's step).
             return 0.05 * level / slope
-        return min(1 / curvature, math.sqrt(self.settings["trust"] * scale / curvature / slope))
+        reach = self.schedule.reach(self.schedule.momentum(updates, min(self.space.option("momentum"))))
+        if self.settings["curvature_every"] is None and gain > MAX_GAIN * shared.get("gain", gain):
+            reach *= MAX_GAIN * shared["gain"] / gain  # It grows between products if the gradient vanishes.
+        longest = min(reach / curvature, max(1 / curvature, MAX_FALL * loss / slope))
+        trust = self.settings["trust"] * (self.schedule.annealing(updates) if self.settings["average"] else 1)
+        return min(longest, math.sqrt(trust * scale / curvature / slope))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hjtorch.optim import HessianFree, _newton
+from hjtorch.optim import HessianFree, _newton, _schedule
 from tests.optim.problems import closure_for, flat, regression
 
 
@@ -29,6 +29,18 @@ def iterates(stochastic, gauss_newton, sub_batch, rank=None):
         history.append(
             (flat(model.parameters()), loss, report.cg_iterations, report.products, report.step_size)
         )
+    return history
+
+
+def collecting(rank=None):
+    """The weights and the batches collected at each step, well beyond the first step that only collects."""
+    model, x, y = regression()
+    group = None if rank is None else dist.group.WORLD
+    optimizer, history = HessianFree(model.parameters(), 0.01, stochastic=True, process_group=group), []
+    for _ in range(_schedule.SINGLE_STEPS + 50):
+        rows = torch.randint(len(x), (8,))[slice(None) if rank is None else slice(rank, None, 2)]
+        optimizer.step(closure_for(model, x[rows], y[rows]))
+        history.append((flat(model.parameters()), optimizer.last_step.collected))
     return history
 
 
@@ -76,5 +88,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=10), world_size=2, rank=rank)
     results = {setup: iterates(*setup, rank) for setup in SETUPS}
     results |= {fault: trouble(*fault, rank) for fault in FAULTS} | {"wrapped": wrapped()}
+    results["collecting"] = collecting(rank)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()

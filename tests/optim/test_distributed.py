@@ -32,6 +32,13 @@ def test_two_ranks_equal_one_process(results, setup, monkeypatch):
     torch.testing.assert_close(results[0][setup], ranks.iterates(*setup), rtol=1e-8, atol=1e-8)
 
 
+def test_two_ranks_collect_batches_as_one_process_does(results):
+    history = ranks.collecting()
+    assert any(collected for _, collected in history)
+    assert_identical(results[0]["collecting"], results[1]["collecting"])
+    torch.testing.assert_close(results[0]["collecting"], history, rtol=1e-8, atol=1e-8)
+
+
 @pytest.mark.parametrize("fault", ranks.FAULTS, ids=str)
 def test_a_fault_on_one_rank_undoes_the_step_on_both(results, fault):
     messages = ["not finite"] * 2 if fault[1] == "nan" else ["another rank", "bad batch"]

@@ -161,8 +161,8 @@ def test_memory_is_flat_over_a_thousand_steps(stochastic):
     optimizer = HessianFree([w], stochastic=stochastic, max_cg=1)
 
     def tensors_after(steps):
-        for _ in range(steps):
-            x = torch.randn(4, 2)
+        while steps > 0 or optimizer.last_step.collected:  # Between updates the state also holds a gradient.
+            x, steps = torch.randn(4, 2), steps - 1
             optimizer.step(closure_for(lambda x: x @ w, x, x.sin()))
         return sum(type(o) is torch.Tensor for o in gc.get_objects())
 
