@@ -1,8 +1,8 @@
 """MNIST: least squares against L-BFGS, the default run, time to 99%, the peers, robustness and depth.
 
 Targets: least squares in at most 25 CG iterations and 5x faster than L-BFGS; 99.4% on average, each run under
-3 minutes on two cores; 99% no later than tuned Adam; at most 0.2 points lost at other epochs and batch sizes.
-A Verlet net of 64 layers reaches 99.4%, and multilevel training gets there in half the time.
+3 minutes on two cores; 99% in half of tuned Adam's time; at most 0.2 points lost at other epochs and batch
+sizes. A Verlet net of 64 layers reaches 99.4%, and multilevel training gets there in half the time.
 """
 
 import argparse
@@ -25,12 +25,12 @@ from hjtorch.mnist._scoring import accuracy
 # Each has the batch size and step that did best on held-out images. The race starts from too few epochs.
 RACERS = {
     "hessian-free": Settings(batch_size=96, epochs=0.2),
-    "curvature-reused": Settings(batch_size=96, epochs=0.2, curvature_every=8),
+    "curvature-every-step": Settings(batch_size=96, epochs=0.2, curvature_every=1),
     "no-curvature": Settings(batch_size=96, epochs=0.2, curvature_every=0),
     "adam": Settings(batch_size=64, epochs=0.5, optimizer="adam"),
 }
 # The default width passes 99.4% on held-out images in two epochs. Widths 16 and 24 barely reach it.
-DEEP = Settings(depth=64, epochs=2)
+DEEP = Settings(depth=64, epochs=2, curvature_every=1)
 DEEP_RUNS = {
     "verlet-multilevel": replace(DEEP, levels=6),
     "verlet": DEEP,
@@ -101,7 +101,7 @@ def defaults(table, data, processes, args):
 def robustness(table, data, processes, args):
     epochs, batch = Settings.epochs, Settings.batch_size
     for change in ({"batch_size": batch // 4}, {"batch_size": 4 * batch}, {"epochs": 4 * epochs}):
-        over_seeds(table, data, processes, args, "hessian-free", Settings(**change))
+        over_seeds(table, data, processes, args, "hessian-free", Settings(curvature_every=1, **change))
 
 
 def deep(table, data, processes, args):
@@ -167,7 +167,7 @@ def train_peer(name, data, processes, seconds):
 
 def peers(table, data, processes, args):
     """Other optimisers on the same network, for as long as a short Hessian-free run takes."""
-    report = run(data, processes, Settings(epochs=0.5))
+    report = run(data, processes, Settings(epochs=0.5, curvature_every=1))
     seconds, data = report["train_seconds"], data.to(processes.device)
     table.add(method="hessian-free", seconds=seconds, accuracy=report["test_accuracy"])
     for name in peer_optimizers():

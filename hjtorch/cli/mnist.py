@@ -38,9 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         rules, default = option.metadata, option.default
         how: dict[str, Any] = {"action": "store_true", "help": rules["help"]}
         if not isinstance(default, bool):
-            how = {"type": type(default), "default": default, "choices": rules.get("choices")}
-            how |= {"metavar": {int: "N", float: "X"}.get(type(default))}
-            how |= {"help": f"{rules['help']} (default: {default})"}
+            kind = rules.get("type", type(default))
+            how = {"type": kind, "default": default, "choices": rules.get("choices")}
+            how |= {"metavar": {int: "N", float: "X"}.get(kind)}
+            how |= {"help": rules["help"] + ("" if default is None else f" (default: {default})")}
         groups[rules.get("only")].add_argument(Settings.flag(option.name), **how)
 
 

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +70,12 @@ class Checkpoint:
 
     Attributes:
         depth: the depth of the model that `resume` expects.
+        settings: those given, except that a run saved with a product at every step goes on that way.
     """
 
     def __init__(self, path: Path | None, settings: Settings, data: Data, processes: Processes) -> None:
         self.path, self.writes, self.depth = path, processes.rank == 0, settings.first_depth
+        self.settings = settings
         self.saved: dict[str, Any] | None = None
         if path is None:
             return
@@ -93,6 +95,9 @@ class Checkpoint:
         if path.exists():
             self.saved = read_checkpoint(path)
             with reporting_damage(path):
+                if settings.curvature_every is None and self.saved["settings"]["curvature_every"] == 1:
+                    self.settings = replace(settings, curvature_every=1)  # the default of version 0.1
+                    self.header["settings"] = asdict(self.settings)
                 self._require_same_run(self.saved)
                 self.depth = saved_depth(self.saved)
 
@@ -122,7 +127,7 @@ class Checkpoint:
         now = self.header["settings"]
         differences = [
             f"{Settings.flag(name)} {value} (now {now[name]})"
-            for name, value in (asdict(Settings()) | saved["settings"]).items()
+            for name, value in asdict(Settings(**saved["settings"])).items()
             if name not in MAY_CHANGE and value != now[name]
         ]
         if saved["data"] != self.header["data"]:

@@ -79,7 +79,7 @@ class Learner:
             if processes.group is not None:
                 self.forward = DistributedDataParallel(model)
         else:
-            curvature = settings.curvature_every > 0
+            curvature = settings.curvature_every != 0
             self.peak, self.warm_up = (
                 (NEWTON_STEP, 0.0) if curvature else (PRECONDITIONED_STEP, PRECONDITIONED_WARM_UP)
             )

@@ -57,6 +57,7 @@ def train(
     require_memory(final_model, settings, data.train, processes)
     outputs.prepare(writes=processes.rank == 0)
     file = Checkpoint(outputs.paths.get("checkpoint"), settings, data, processes)
+    settings = file.settings
     model, data = _build(settings, file.depth, image_shape, classes), data.to(processes.device)
     model.to(processes.device)
     loop = train_least_squares if settings.model == "least-squares" else train_network

@@ -10,7 +10,10 @@ LARGEST = 1e30  # for a number with no limit of its own; float32 can still multi
 
 
 def _option(default: Any, help: str, **rules: Any) -> Any:
-    """A field with its help text. The rules are `choices`, or the bounds `least`, `above` and `most`."""
+    """A field with its help text. The rules are `choices`, or the bounds `least`, `above` and `most`.
+
+    A field whose default is None names its `type`.
+    """
     return field(default=default, metadata={"help": help, **rules})
 
 
@@ -42,7 +45,9 @@ class Settings:
     batch_size: int = _network_option(192, "examples a step, over all processes", least=2)
     lr: float = _network_option(1.0, "factor on the optimiser's tuned peak step", above=0)
     distortion: float = _network_option(0.12, "size of the random affine distortions", least=0, most=10)
-    curvature_every: int = _network_option(1, "steps between curvature products; 0 for none", least=0)
+    curvature_every: int | None = _network_option(
+        None, "steps between curvature products; 0 for none (default: a growing number)", least=0, type=int
+    )
 
     alpha: float = _least_squares_option(0.0, "weight α of the regulariser α/2 |LX|²", least=0)
     regulariser: str = _least_squares_option("identity", "the matrix L", choices=("identity", "gradient"))
@@ -55,6 +60,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         kind = "least-squares" if self.model == "least-squares" else "network"
+        if self.curvature_every == 1 and (kind != "network" or self.optimizer == "adam"):
+            object.__setattr__(self, "curvature_every", None)  # Version 0.1 saved this for every run.
         for option in fields(self):
             value = _checked_value(option, getattr(self, option.name))
             object.__setattr__(self, option.name, value)
@@ -62,7 +69,7 @@ class Settings:
                 raise ValueError(
                     f"{self.flag(option.name)} does not apply to --model {self.model}. Leave it out."
                 )
-        if self.optimizer == "adam" and (kind != "network" or self.curvature_every != 1):
+        if self.optimizer == "adam" and (kind != "network" or self.curvature_every is not None):
             raise ValueError("--model least-squares and --curvature-every need --optimizer hessian-free.")
         if self.depth % (factor := 2 ** (self.levels - 1)):
             raise ValueError(
@@ -85,7 +92,9 @@ class Settings:
 def _checked_value(option: Field, value: Any) -> Any:
     """`value` in the option's own type. A NumPy scalar from a sweep would make checkpoints unreadable."""
     rules, flag = option.metadata, Settings.flag(option.name)
-    kind = type(getattr(Settings, option.name))
+    if value is None and option.default is None:
+        return None
+    kind = rules.get("type", type(option.default))
     if value not in rules.get("choices", [value]):
         raise ValueError(f"{flag} must be one of {', '.join(rules['choices'])}; got {value!r}.")
     if kind in (int, float):

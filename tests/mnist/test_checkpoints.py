@@ -117,6 +117,8 @@ def test_checkpoints_of_version_1_open_and_resume(name, tmp_path):
     assert report["history"][: len(history)] == history and len(report["history"]) > len(history)
     torch.testing.assert_close(model(x), expected["final"], atol=0.02, rtol=0)
     assert report["test_accuracy"] == expected["test_accuracy"]
+    assert report["settings"]["curvature_every"] == (1 if name == "hessian-free" else None)
+    assert train(data, released.RUNS[name], checkpoint=path).report["history"] == report["history"]
 
 
 def test_a_version_1_checkpoint_is_scored_on_the_present_test_set(tmp_path):

@@ -24,13 +24,16 @@ from tests.mnist.samples import SMALL, write_data_set
         "--depth 8 --levels 3",
         "--optimizer adam",
         "--curvature-every 0",
+        "--curvature-every 1",
     ],
 )
 def test_every_model_learns(command, options, device):
     report = command(*SMALL, "--epochs", 4, "--device", device, *options.split())
     assert report["test_accuracy"] > 0.9 and report["train_seconds"] > 0
     assert report["history"][-1]["loss"] < 0.5 * report["history"][0]["loss"]
-    assert report["curvature_products"] == (0 if "adam" in options or "curvature" in options else 24)
+    # Of 24 steps, the first 8 measure the curvature, and so do steps 12, 16 and 24. Each level starts afresh.
+    products = {"--optimizer adam": 0, "--curvature-every 0": 0, "--curvature-every 1": 24}
+    assert report["curvature_products"] == (products | {"--depth 8 --levels 3": 24}).get(options, 11)
 
 
 def test_defaults_train_on_fewer_examples_than_a_batch_and_draw_the_curves(command, tmp_path, capsys):
