@@ -10,5 +10,7 @@ curvature    searching for the lowest curvature
 regions      the sets in which that search looks
 norm_forms   reading a norm out of the operations of a function
 settings     keeping a module's step, eps or horizon in its state dict
+fingerprints what a state dict records of a user's function
+identify     the points at which it compares a function of [..., n]
 tracing      behaviour under torch.compile, torch.export and torch.func
 """

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from hjtorch._inputs.gradients import recordable, recording, variable
 from hjtorch._inputs.points import describe, in_float64
-from hjtorch._inputs.settings import Fingerprint, fingerprint
 from hjtorch._precision import full_precision
 
 Function = Callable[[Tensor], Tensor]
@@ -36,45 +35,6 @@ def hold(function: Any, name: str) -> nn.Module:
     if isinstance(function, type) and issubclass(function, nn.Module):
         raise TypeError(f"{name} must be a module, but is the class {function.__name__}. Build one from it.")
     return function if isinstance(function, nn.Module) else Held(function)
-
-
-def identify(function: nn.Module, dim: int | None) -> Fingerprint:
-    """What a state dict records of a held function of points. Stored state dicts depend on these points.
-
-    If the dimension is not known, it is the first that the function accepts: a small one, or the size of a
-    tensor that it uses.
-    """
-    if dim is None:
-        dims = [3, 1, 2, *range(4, 17)]
-        for dim in dims:
-            with _FindSizes(dims):
-                found = identify(function, dim)
-            if found.values is not None or len(dims) > 64:
-                break
-        return found
-    points = torch.arange(1, 1 + 4 * dim, dtype=torch.float64, device="cpu").sin().view(4, dim)
-    points *= points.new_tensor([[0.1], [0.7], [1.3], [5.0]]) / dim**0.5
-    if not isinstance(function, Held):
-        return fingerprint(function, points)
-    name = getattr(function.function, "__name__", type(function.function).__name__)
-    return fingerprint(partial(call, function, name=name), points)._replace(name=name)
-
-
-class _FindSizes(TorchFunctionMode):
-    """Adds to a list the sizes of the tensors in each operation that fails."""
-
-    def __init__(self, sizes: list[int]) -> None:
-        super().__init__()
-        self.sizes = sizes
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return func(*args, **kwargs or {})
-        except RuntimeError:
-            tensors = (a for each in args for a in (each if type(each) in (tuple, list) else [each]))
-            sizes = {size for a in tensors if isinstance(a, Tensor) for size in a.shape[-2:]}
-            self.sizes += sorted(sizes - {0, *self.sizes})
-            raise
 
 
 class ConvertTensors(TorchFunctionMode):

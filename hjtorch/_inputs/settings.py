@@ -1,20 +1,21 @@
 """State dicts that carry the settings which, with the weights, define a module's function.
 
-The settings are one more tensor, under torch's key `_extra_state`. It spells a JSON text and its checksum in
-hexadecimal digits, one floating-point number from 0 to 15 for each digit. Such numbers are exact in every
+The settings are one more tensor, under torch's key `_extra_state`. It spells a checksum, a length and a JSON
+text in hex digits, one floating-point number from 0 to 15 for each digit. Such numbers are exact in every
 floating-point dtype, and rounding recovers them from an average. So code that casts, averages or stores
-every tensor of a state dict needs no exception for this one.
+every tensor of a state dict needs no exception for this one. The weights that functions capture follow the
+digits, as the numbers that they are.
 """
 
-import copy
 import json
 import math
 import zlib
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+
+from hjtorch._inputs.fingerprints import Fingerprint
 
 # The text is padded to a multiple of this many bytes, so that the tensor's shape rarely depends on it.
 _BLOCK = 256
@@ -53,49 +54,16 @@ class ModuleWithSettings(nn.Module):
         settings = {name: getattr(self, name) for name in self._restored_settings}
         tensors = *self.parameters(), *self.buffers()
         device = next((tensor.device for tensor in tensors if not tensor.is_meta), "cpu")
-        return _encode(settings | self._required_settings()).to(device)
+        required = self._required_settings()
+        records = {name: a.record() if isinstance(a, Fingerprint) else a for name, a in required.items()}
+        weights = [a.detach().flatten().cpu() for a in _captured(required) if not a.is_meta]
+        return torch.cat([_encode(settings | records), *weights]).to(device)
 
     def set_extra_state(self, state: Tensor | None) -> None:
         """Restore the settings in `state`, which `get_extra_state` returned."""
-        for name, value in ({} if state is None else _decode(state)).items():
+        for name, value in ({} if state is None else _decode(state)[0]).items():
             if name in self._restored_settings:
                 setattr(self, name, value)
-
-
-class Fingerprint(NamedTuple):
-    """What a state dict records of a user's function: its name and, if they are fixed, a few values."""
-
-    name: str
-    values: list[float] | None
-
-    def matches(self, other: "Fingerprint") -> bool:
-        if self.values is None or other.values is None:
-            return self.name == other.name
-        own, others = (torch.tensor(each.values, dtype=torch.float64, device="cpu") for each in (self, other))
-        return own.shape == others.shape and torch.allclose(own, others, 1e-4, 0, equal_nan=True)
-
-
-def fingerprint(function: Callable[[Tensor], Tensor], points: Tensor) -> Fingerprint:
-    """Identify `function` by its values at a few fixed `points`, so that `nn.Tanh()` equals `torch.tanh`.
-
-    A function that has weights of its own, or that does not accept the points, is identified by name alone.
-    """
-    if isinstance(function, nn.Module):
-        name = " ".join(type(part).__name__ for part in function.modules())
-        if [*function.parameters(), *function.buffers()]:
-            return Fingerprint(name, None)
-    else:
-        name = getattr(function, "__name__", type(function).__name__)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        try:
-            if isinstance(function, nn.Module):
-                function = copy.deepcopy(function).eval().forward
-            values = function(points.clone())
-            rounded = [float(f"{value:.5e}") for value in values.flatten().tolist()]
-        except Exception:  # A user's function may need another shape, dtype or device.
-            return Fingerprint(name, None)
-    return Fingerprint(name, None if values.requires_grad else rounded)
 
 
 def _check_settings(module: ModuleWithSettings, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -106,7 +74,7 @@ def _check_settings(module: ModuleWithSettings, state_dict: dict[str, Any], pref
         return
     remedy = f'To load the weights alone, first run `del state_dict["{key}"]`.'
     try:
-        saved = _decode(state_dict[key])
+        saved, weights = _decode(state_dict[key])
     except ValueError:
         raise RuntimeError(
             f'The settings in state_dict["{key}"] cannot be read. They were altered, or averaged over '
@@ -115,24 +83,32 @@ def _check_settings(module: ModuleWithSettings, state_dict: dict[str, Any], pref
     # A required setting may depend on a restored one, so ask a shallow copy that has the saved values.
     restored = object.__new__(type(module))
     vars(restored).update(vars(module), **{k: v for k, v in saved.items() if k in module._restored_settings})
-    differences = [
-        difference
-        for name, own in restored._required_settings().items()
-        if name in saved and (difference := _difference(name, saved[name], own))
-    ]
+    required = {name: own for name, own in restored._required_settings().items() if name in saved}
+    differences = [found for name, own in required.items() if (found := _difference(name, saved[name], own))]
     if differences:
         raise RuntimeError(
             f"state_dict was saved from a different function than this {type(module).__name__}: "
             f"{'; '.join(differences)}. Build the module as it was saved. {remedy}"
         )
+    captured = _captured(required)
+    sizes = [weight.numel() for weight in captured]
+    if sum(sizes) == len(weights):  # Those on the meta device were not saved.
+        with torch.no_grad():
+            for weight, values in zip(captured, weights.split(sizes), strict=True):
+                weight.copy_(values.view(weight.shape))
+
+
+def _captured(settings: dict[str, Any]) -> list[Tensor]:
+    return [weight for a in settings.values() if isinstance(a, Fingerprint) for weight in a.captured]
 
 
 def _difference(name: str, saved: Any, own: Any) -> str | None:
     if isinstance(own, Fingerprint) and isinstance(saved, list):
-        if own.matches(Fingerprint(*saved)):
+        if own.matches(*saved):
             return None
         here = "one that" if own.name == saved[0] else f"{own.name}, which"
         return f"its {name} was {saved[0]}, and here it is {here} gives other values"
+    saved, own = (saved[0] if own is None and isinstance(saved, list) else saved), getattr(own, "name", own)
     return None if saved == own else f"its {name} was {saved!r}, and here it is {own!r}"
 
 
@@ -140,13 +116,19 @@ def _encode(settings: dict[str, Any]) -> Tensor:
     # `float` converts a NumPy scalar or a 0-d tensor that the user assigned to an attribute.
     text = json.dumps(settings, separators=(",", ":"), default=float).encode()
     text = text.ljust(_BLOCK * math.ceil(len(text) / _BLOCK))
-    digits = f"{zlib.crc32(text):08x}{text.hex()}"
+    digits = f"{zlib.crc32(text):08x}{len(text):08x}{text.hex()}"
     return torch.tensor([int(digit, 16) for digit in digits], dtype=torch.float32, device="cpu")
 
 
-def _decode(state: Tensor) -> dict[str, Any]:
-    digits = "".join(f"{digit:x}" for digit in state.flatten().float().round().long().tolist())
-    text = bytes.fromhex(digits[8:])
-    if int(digits[:8], 16) != zlib.crc32(text):
+def _decode(state: Tensor) -> tuple[dict[str, Any], Tensor]:
+    """The settings, and the captured weights in one vector."""
+    state = state.flatten()
+
+    def digits(start: int, end: int) -> str:
+        return "".join(f"{digit:x}" for digit in state[start:end].float().round().long().tolist())
+
+    end = 16 + 2 * int(digits(8, 16), 16)
+    text = bytes.fromhex(digits(16, end))
+    if int(digits(0, 8), 16) != zlib.crc32(text):
         raise ValueError("the checksum of the settings is wrong")
-    return json.loads(text)
+    return json.loads(text), state[end:]

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from hjtorch._inputs.convexity import require_convexity
-from hjtorch._inputs.functions import Held, hold, identify, trainable_tensors
+from hjtorch._inputs.fingerprints import as_samples, fingerprint
+from hjtorch._inputs.functions import hold, trainable_tensors
+from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import check_positive, describe, flatten_points
 from hjtorch._inputs.regions import Space
-from hjtorch._inputs.settings import ModuleWithSettings, fingerprint
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._minimax.program import COSTATE, UPPER, Request
 from hjtorch.control._derivatives import Query, Value
 from hjtorch.control._dynamics import coefficient
@@ -57,8 +59,12 @@ class ReachModule(ModuleWithSettings):
 
     def _required_settings(self) -> dict[str, Any]:
         problem, parts = self._current(), enumerate(parts_of(self.target))
-        settings = {name: fingerprint(function, problem.probe) for name, function in problem.varying.items()}
-        return settings | {f"target {i}": identify(a, problem.dim) for i, a in parts if isinstance(a, Held)}
+        settings = {
+            name: fingerprint(function, lambda f: as_samples(f(problem.probe.clone())))
+            for name, function in problem.varying.items()
+        }
+        plain = ((i, part) for i, part in parts if not isinstance(part, ModuleWithSettings))
+        return settings | {f"target {i}": identify(part, problem.dim) for i, part in plain}
 
     def _current(self) -> Problem:
         """The problem that the module's tensors state now."""

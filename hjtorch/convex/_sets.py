@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from hjtorch._inputs.functions import Function, call, hold, identify
+from hjtorch._inputs.functions import Function, call, hold
+from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import check_floating
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import readable

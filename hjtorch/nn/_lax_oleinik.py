@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from hjtorch._distances import FEW_DIFFERENCES, lowest_site, soft_minimum
 from hjtorch._inputs.convexity import require_convexity
-from hjtorch._inputs.functions import Function, call, hold, identify
+from hjtorch._inputs.functions import Function, call, hold
 from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import flatten_points, forward_points, in_float64
 from hjtorch._inputs.regions import Space
 from hjtorch._inputs.settings import ModuleWithSettings

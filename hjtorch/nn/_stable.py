@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from hjtorch._inputs.settings import ModuleWithSettings, fingerprint
+from hjtorch._inputs.fingerprints import as_samples, fingerprint
+from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch.nn._recompute import recomputed
 
 State = tuple[Tensor, ...]  # the scheme's variables between two layers: (y,) or (y, z)
@@ -160,7 +161,7 @@ class StableNet(ModuleWithSettings):
         # A subclass that leaves the formulas alone, as torch's parametrisations do, is the same scheme.
         scheme = next(cls for cls in type(self).__mro__ if {"_operands", "_advance"} & vars(cls).keys())
         points = torch.tensor(ACTIVATION_POINTS, dtype=torch.float64, device="cpu")
-        activation = fingerprint(self.activation, points)
+        activation = fingerprint(self.activation, lambda f: as_samples(f(points.clone())))
         return {"scheme": scheme.__name__, "depth": self.depth, "activation": activation}
 
     def _start(self, x: Tensor) -> State:

@@ -10,7 +10,8 @@ from torch.nn.functional import pad
 
 from hjtorch._inputs.composition import prove_convexity
 from hjtorch._inputs.convexity import counterexample
-from hjtorch._inputs.functions import Function, call, hold, identify, require_autograd, require_finite
+from hjtorch._inputs.functions import Function, call, hold, require_autograd, require_finite
+from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import forward_points, in_float64
 from hjtorch._inputs.regions import Hull
 from hjtorch._inputs.settings import ModuleWithSettings

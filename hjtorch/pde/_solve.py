@@ -12,10 +12,10 @@ from hjtorch._inputs.convexity import require_convexity
 from hjtorch._inputs.functions import (
     Function,
     hold,
-    identify,
     require_autograd,
     require_finite,
 )
+from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import check_floating, check_positive, forward_points, in_float64
 from hjtorch._inputs.regions import Hull
 from hjtorch._inputs.settings import ModuleWithSettings

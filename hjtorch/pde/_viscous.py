@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.functions import Function, call, hold, identify
+from hjtorch._inputs.functions import Function, call, hold
 from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import check_positive, forward_points, in_float64
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager

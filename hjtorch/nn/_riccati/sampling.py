@@ -6,10 +6,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from hjtorch._inputs.fingerprints import Fingerprint, as_samples, fingerprint
 from hjtorch._inputs.functions import ConvertTensors
-from hjtorch._inputs.settings import Fingerprint, fingerprint
 
 # A function is sampled at this many even times over the horizon.
 PROBES = 1024
@@ -42,12 +42,10 @@ def identify(function: Callable[[Tensor], Tensor], edges: Sequence[float]) -> Fi
     So nothing cancels, and no entry hides a smaller one. Later times weigh more, so a moved pulse shows.
     """
     horizon = max(edges)
-    sampled = TimeFunction(lambda t: function(t).flatten(), "function", (None,))
 
-    def averages(grid: Tensor) -> Tensor:
+    def averages(function: Callable[[Tensor], Tensor], grid: Tensor) -> Tensor:
+        sampled = TimeFunction(lambda t: function(t).detach().flatten(), "function", (None,))
         first = sampled(grid[1::64])  # This also finds the times that the function compares t with.
-        if first.requires_grad:
-            return first
         marks = grid.new_tensor([*edges, *(t for t in sampled.marks if 0 < t < horizon)])
         grid = torch.cat([grid, marks]).unique()
         times = (grid[:-1] + grid[1:]) / 2
@@ -59,9 +57,8 @@ def identify(function: Callable[[Tensor], Tensor], edges: Sequence[float]) -> Fi
         return total
 
     grid = torch.linspace(0, horizon, PROBES + 1, dtype=torch.float64, device="cpu")
-    if isinstance(function, nn.Module) and [*function.parameters(), *function.buffers()]:
-        return fingerprint(function, grid)  # The state dict holds its weights, so its name is enough.
-    return fingerprint(averages, grid)._replace(name="a function of t")
+    found = fingerprint(function, lambda f: as_samples(averages(f, grid)))
+    return found._replace(name="a function of t") if found.samples else found
 
 
 class TimeFunction:
