@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from hjtorch._inputs.points import in_float64
 from hjtorch._precision import matmul
 from hjtorch.convex._function import ProximalMap
 
@@ -28,23 +29,46 @@ def dual_norm(p: Tensor, order: float, matrix: Tensor | None) -> Tensor:
     """The largest <p, x> with |M x| <= 1. That is the least dual norm of a q with M^T q = p, or infinity."""
     if matrix is None:
         return vector_norm(p, _DUAL_ORDER[order], dim=-1)
-    matrix = matrix.to(p)
     if matrix.ndim < 2:
+        matrix = matrix.to(p)
         q, unbounded = p / matrix.where(matrix != 0, 1), ((matrix == 0) & (p != 0)).any(-1)
     else:
-        # With columns of equal length, the rank does not depend on the units of x.
-        lengths = vector_norm(matrix.detach(), dim=0)
-        lengths = lengths.where(lengths > 0, 1)
-        matrix, p = matrix / lengths, p / lengths
-        if order != 2 and torch.linalg.matrix_rank(matrix) < len(matrix):
+        q, unbounded, rank = _shortest_solution(matrix, p)
+        if order != 2 and rank < len(matrix):
             raise NotImplementedError(
                 f"The dual of a {order:g}-norm has a closed form only if the rows of matrix are independent, "
                 f"but those of this {list(matrix.shape)} matrix are not."
             )
-        q = matmul(p, torch.linalg.pinv(matrix))
-        rounding = 16 * max(matrix.shape) * torch.finfo(p.dtype).eps * vector_norm(q, 1, dim=-1)
-        unbounded = vector_norm(matmul(q, matrix) - p, dim=-1) > rounding
-    return vector_norm(q, _DUAL_ORDER[order], dim=-1).masked_fill(unbounded, math.inf)
+    norm = vector_norm(q, _DUAL_ORDER[order], dim=-1).masked_fill(unbounded, math.inf)
+    return norm.to(p.dtype).to(p.device)
+
+
+def _shortest_solution(matrix: Tensor, p: Tensor) -> tuple[Tensor, Tensor, int]:
+    """In float64, the shortest q [..., m] with M^T q = p, whether there is none [...], and the rank of M."""
+    matrix_eps, p_eps = (max(matrix.shape) * torch.finfo(a.dtype).eps for a in (matrix, p))
+    p = in_float64(p)
+    matrix = in_float64(matrix).to(p.device)
+    # With rows and columns of similar lengths, the rank does not depend on the units of either.
+    balanced, units = matrix.detach(), p.new_ones(matrix.shape[1])
+    for _ in range(16):
+        lengths = vector_norm(balanced, dim=0)
+        lengths = lengths.where(lengths > 0, 1)
+        balanced, units = balanced / lengths, units * lengths
+        rows = vector_norm(balanced, dim=1, keepdim=True)
+        balanced = balanced / rows.where(rows > 0, 1)
+    matrix, p = matrix / units, p / units
+    _, gains, axes = torch.linalg.svd(balanced, full_matrices=False)
+    rank = int((gains > matrix_eps * gains[0]).sum())
+    axes = axes[:rank].T
+    along = p.detach() @ axes
+    rounding = 16 * max(matrix_eps, p_eps) * vector_norm(along / gains[:rank], 1, dim=-1)
+    unbounded = (vector_norm(along @ axes.T - p.detach(), dim=-1) > rounding) & (rank < len(axes))
+    # QR keeps the digits of a short row if the longest rows and the longest columns come first.
+    axes = axes @ torch.linalg.svd(matrix.detach() @ axes, full_matrices=False).Vh.T
+    order = vector_norm(matrix.detach(), dim=1).argsort(descending=True)
+    basis, triangle = torch.linalg.qr(matrix[order] @ axes)
+    inverse = torch.linalg.solve_triangular(triangle, basis.T, upper=True)
+    return p @ axes @ inverse[:, order.argsort()], unbounded, rank
 
 
 def leading_sums(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

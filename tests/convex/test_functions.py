@@ -198,3 +198,19 @@ def test_saved_functions_load_or_name_the_difference():
 def test_bad_input_is_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize(("k", "dtype"), [(1e4, torch.float32), (1e8, torch.float64), (1e12, torch.float64)])
+@pytest.mark.parametrize("units", [[1.0, 1.0], [2.0**-20, 2.0**20]])
+def test_dual_norms_when_the_rows_differ_in_scale(k, dtype, units):
+    units = torch.tensor(units, dtype=dtype)
+    matrix = torch.tensor([[1 / k, 1 / k], [k, -k]], dtype=dtype) * units
+    assert convex.Ellipsoid(0.0, matrix).support(units).item() == pytest.approx(k, rel=1e-6)
+    for order in 1, 2, INF:
+        assert convex.Norm(order, matrix=matrix).dual_norm(units).item() == pytest.approx(k, rel=1e-6)
+    # With the short row twice, each copy takes half of p.
+    tall = convex.Norm(2, matrix=matrix[[0, 1, 0]])
+    assert tall.dual_norm(units).item() == pytest.approx(k / 2**0.5, rel=1e-6)
+    wide = convex.Norm(2, matrix=nn.functional.pad(matrix, (0, 1)))
+    values = wide.dual_norm(torch.stack([nn.functional.pad(units, (0, 1), value=a) for a in (0, 1)]))
+    assert values.tolist() == pytest.approx([k, INF], rel=1e-6)
