@@ -163,6 +163,28 @@ def require_separate(function: Function, points: Tensor, values: Tensor, name: s
             )
 
 
+def require_unchanged(function: Function, points: Tensor, name: str) -> Tensor:
+    """The values [B] of a function at points [B, n], if it leaves its argument as it is."""
+    values = call(function, trial := points.detach().clone(), name)
+    if not torch.equal(trial, points):
+        raise ValueError(f"{name} must not change its argument, but does. Replace its in-place operations.")
+    return values
+
+
+@torch.no_grad()
+def require_pointwise(function: Function, like: Tensor, name: str) -> None:
+    """Raise unless a function of points like [B, n] takes each alone, and leaves it as it is."""
+    points = spread_points(4 + (like.shape[1] == 4), like)
+    require_separate(function, points, require_unchanged(function, points, name), name)
+
+
+def spread_points(count: int, like: Tensor) -> Tensor:
+    """Fixed points [count, n] in the unit cube, for points like [..., n]. They are float64."""
+    device = "cpu" if like.is_mps else like.device
+    counts = torch.arange(1, 1 + count * like.shape[-1], dtype=torch.float64, device=device)
+    return counts.square().sin().view(count, -1)
+
+
 def require_autograd(function: Function, points: Tensor, name: str) -> None:
     """Raise if the function varies over the points, yet autograd would give it the gradient 0."""
     with recording():

@@ -79,9 +79,11 @@ def recognise(
     reader = _Reader(dim, torch.zeros(2, dim, dtype=torch.float64, device=device))
     try:
         call(lambda points: reader.run(function, points), reader.like, name, stand_ins)
-    except _Unknown:
+    except Exception as error:
+        if not (reader.stopped or isinstance(error, _Unknown)):
+            raise
         return None
-    return reader.form
+    return None if reader.stopped else reader.form
 
 
 def _writes(name: str, options: dict[str, Any]) -> bool:
@@ -168,6 +170,7 @@ class _Reader(TorchFunctionMode):
     def __init__(self, dim: int, like: Tensor) -> None:
         super().__init__()
         self.dim, self.like = dim, like
+        self.stopped = False  # The function may catch `_Unknown`, and go on as it otherwise would not.
         self.formulas: dict[int, tuple[Tensor, Any]] = {}  # It holds each tensor, so no id is used again.
 
     def run(self, function: Function, points: Tensor) -> Tensor:
@@ -178,7 +181,14 @@ class _Reader(TorchFunctionMode):
         return values
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, operation_name(func)
+        try:
+            return self._follow(func, args, kwargs or {})
+        except _Unknown:
+            self.stopped = True
+            raise
+
+    def _follow(self, func: Callable, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = operation_name(func)
         if name in METADATA:
             return func(*args, **kwargs)
         inputs = args[:1] if name in _CONVERSIONS else args[1:] if name in _FACTORIES else args

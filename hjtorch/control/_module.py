@@ -20,6 +20,8 @@ from hjtorch.control._derivatives import Query, Value
 from hjtorch.control._dynamics import coefficient
 from hjtorch.control._problem import Problem, parts_of
 from hjtorch.control._watch import Watch
+from hjtorch.convex import Union
+from hjtorch.pde._neurons import require_unaltered
 
 VALUE, TUBE, EARLIEST = range(3)  # What a search looks for.
 _ATTRIBUTES = "A", "B", "E", "disturbances", "horizon", "steps", "measured", "tolerance"
@@ -47,6 +49,8 @@ class ReachModule(ModuleWithSettings):
         self.horizon, self.steps, self.measured, self.tolerance = horizon, steps, measured, tolerance
         self._cached: tuple[Watch, Problem] | None = None
         problem = self._current()
+        if isinstance(self.target, Union):
+            require_unaltered(self.target, problem.setting.extent, "target")
         for part in problem.functions:
             remedy = "Write a target of several convex parts as a convex.Union."
             require_convexity(part, "convex", Space(problem.setting.extent), "target", remedy)

@@ -16,7 +16,7 @@ from hjtorch._inputs.tracing import eager
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
 from hjtorch.pde._hopf.one_dimension import LineFlow
-from hjtorch.pde._neurons import live_parameters, require_max_plus
+from hjtorch.pde._neurons import live_parameters, require_max_plus, require_unaltered
 from hjtorch.pde._routes import FLOWS
 from hjtorch.pde._solve import Convexity, HopfSolution
 
@@ -95,6 +95,7 @@ class Chain(HopfSolution):
     def _schedule(self, x: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
         """x [B, n] in float64, the time in each stage [B or 1, N], the stage reached [B], and x's shape."""
         x, t, shape = forward_points(x, t, self.initial.dim, self.initial.p.device)
+        require_unaltered(self.initial, x, "initial")
         self._verify()
         x, t, switches = in_float64(x), in_float64(t), in_float64(self.switches)
         starts, ends = pad(switches, (1, 0)), pad(switches, (0, 1))

@@ -21,12 +21,14 @@ from hjtorch._inputs.functions import (
     call,
     require_autograd,
     require_finite,
+    require_pointwise,
     require_separate,
     trainable_tensors,
 )
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.norm_forms import NormForm
 from hjtorch._inputs.regions import Hull, Region, Space
+from hjtorch.convex import ConvexFunction
 from hjtorch.functional import log_sum_exp
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.pde._bundle.flow import BundleFlow
@@ -73,12 +75,15 @@ class Route:
     def __init__(self) -> None:
         self._pair: Pair | None = None
         self._passed: dict[int, _Passed] = {}
+        self._pointwise = False
         # The centre, size and time of the last test.
         self._covered: tuple[Tensor, Tensor, float] | None = None
 
     def evaluate(self, equation: Equation, quantity: Quantity, x: Tensor, times: Tensor) -> Tensor:
         """A quantity at x [B, n] and times [B or 1, N]."""
         initial, hamiltonians, convexity, tolerance = equation
+        if not self._pointwise:
+            self._require_pointwise(equation, x)
         control = form_of(hamiltonians[0], x, "hamiltonian") if len(hamiltonians) == 1 else None
         control = control if control and control.sign == _SIGNS.get(convexity) else None
         data = form_of(initial, x, "initial")
@@ -110,6 +115,15 @@ class Route:
             with suppress(ArithmeticError):
                 return pair.packed.solve(x, t, *pair.columns[quantity], None, quantity == "value")
         return None
+
+    def _require_pointwise(self, equation: Equation, x: Tensor) -> None:
+        for name, functions in ("initial", [equation.initial]), ("hamiltonian", equation.hamiltonians):
+            for function in functions:
+                is_own = isinstance(function, MaxPlusHJ | LogSumExpHJ | ViscousHJ | ConvexFunction)
+                # An H that is not a norm need be defined only between the neurons, and is tested there.
+                if not is_own and (not isinstance(equation.initial, MaxPlusHJ) or form_of(function, x, name)):
+                    require_pointwise(function, x, name)
+        self._pointwise = True
 
     def _flow(
         self, equation: Equation, data: NormForm | None, control: NormForm | None, x: Tensor, times: Tensor

@@ -24,7 +24,7 @@ from hjtorch._torch_private import forward_mode_active
 from hjtorch.functional import max_plus
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.pde._hopf.flow import ConcaveFlow, Quantity
-from hjtorch.pde._neurons import live_parameters, require_one_head
+from hjtorch.pde._neurons import live_parameters, require_one_head, require_unaltered
 from hjtorch.pde._routes import DECLARE, NEEDS_A_LINE, Equation, Route, least, sharing_solves
 
 Convexity = Literal["convex", "concave", "neither"]
@@ -157,7 +157,9 @@ class Solution(HopfSolution):
         if self.convexities == ("concave",) and not self.times and isinstance(t, float | int) and t >= 0:
             initial = self.initial
             # For few points, converting and flattening would cost more than the layer does.
-            if isinstance(initial, MaxPlusHJ) and isinstance(x, Tensor) and x.dtype == (p := initial.p).dtype:
+            if isinstance(initial, MaxPlusHJ) and isinstance(x, Tensor) and x.dtype == initial.p.dtype:
+                require_unaltered(initial, x, "initial")
+                p = initial.p
                 return max_plus(x, p, initial.gamma, t=t, theta=self._concave_theta(p))
         return self._evaluate("value", x, t)
 
@@ -198,6 +200,7 @@ class Solution(HopfSolution):
                 "The solution from a union is not convex, as a MaxPlusHJ is. Solve for each of "
                 "initial.parts, and take the minimum of their layers."
             )
+        require_unaltered(self.initial, torch.empty(0), "initial")
         if x is not None:
             points, times, _ = self._points(x, t)
             value, _, p = self._flow("neuron", in_float64(points), times).tensor_split([1, 2], 1)
@@ -240,10 +243,12 @@ class Solution(HopfSolution):
     def _evaluate(self, quantity: Quantity, x: Tensor, t: float | Tensor, wide: bool = False) -> Tensor:
         """The quantity in the shape of the points. With `wide`, it stays in float64."""
         if not wide and self._is_simple(x, t):
+            require_unaltered(self.initial, x, "initial")
             (route,), (hamiltonian,) = self._routes, self.hamiltonians
             if (result := route.directly(self.initial, hamiltonian, quantity, x, t)) is not None:  # type: ignore[arg-type]
                 return result
         points, times, shape = self._points(x, t)
+        require_unaltered(self.initial, points, "initial")
         dtype = self._dtype(x)
         result = self._flow(quantity, in_float64(points) if wide or x.is_mps else points.to(dtype), times)
         result = result if wide else result.to(dtype).to(x.device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hjtorch._inputs.functions import Function, call, hold
+from hjtorch._inputs.functions import Function, call, hold, require_unchanged
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.identify import identify
 from hjtorch._inputs.points import check_positive, forward_points, in_float64
@@ -74,6 +74,8 @@ class ColeHopfSolution(ModuleWithSettings):
         invalid, initial, later = (
             mask.nonzero()[:, 0] for mask in (~finite, finite & (times == 0), finite & (times > 0))
         )
+        if finite.any():
+            require_unchanged(self.initial, points[finite][:2], "initial")
         start = self._at_start(quantity, points[initial], times[initial])
         nan = start.new_full((len(invalid), *start.shape[1:]), torch.nan)
         parts = [(invalid, nan, nan), (initial, start, torch.zeros_like(start))]
