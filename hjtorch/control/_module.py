@@ -16,12 +16,12 @@ from hjtorch._inputs.points import check_positive, describe, flatten_points
 from hjtorch._inputs.regions import Space
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._minimax.program import COSTATE, UPPER, Request
+from hjtorch._unaltered import require_unaltered
 from hjtorch.control._derivatives import Query, Value
 from hjtorch.control._dynamics import coefficient
 from hjtorch.control._problem import Problem, parts_of
 from hjtorch.control._watch import Watch
 from hjtorch.convex import Union
-from hjtorch.pde._neurons import require_unaltered
 
 VALUE, TUBE, EARLIEST = range(3)  # What a search looks for.
 _ATTRIBUTES = "A", "B", "E", "disturbances", "horizon", "steps", "measured", "tolerance"

@@ -13,10 +13,11 @@ from torch.nn.functional import pad
 from hjtorch._inputs.functions import Function
 from hjtorch._inputs.points import forward_points, in_float64
 from hjtorch._inputs.tracing import eager
+from hjtorch._unaltered import require_unaltered
 from hjtorch.nn import MaxPlusHJ
 from hjtorch.pde._hopf.flow import ConcaveFlow, Flow
 from hjtorch.pde._hopf.one_dimension import LineFlow
-from hjtorch.pde._neurons import live_parameters, require_max_plus, require_unaltered
+from hjtorch.pde._neurons import live_parameters, require_max_plus
 from hjtorch.pde._routes import FLOWS
 from hjtorch.pde._solve import Convexity, HopfSolution
 

@@ -21,10 +21,11 @@ from hjtorch._inputs.regions import Hull
 from hjtorch._inputs.settings import ModuleWithSettings
 from hjtorch._inputs.tracing import eager, readable
 from hjtorch._torch_private import forward_mode_active
+from hjtorch._unaltered import require_unaltered
 from hjtorch.functional import max_plus
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
 from hjtorch.pde._hopf.flow import ConcaveFlow, Quantity
-from hjtorch.pde._neurons import live_parameters, require_one_head, require_unaltered
+from hjtorch.pde._neurons import live_parameters, require_one_head
 from hjtorch.pde._routes import DECLARE, NEEDS_A_LINE, Equation, Route, least, sharing_solves
 
 Convexity = Literal["convex", "concave", "neither"]
