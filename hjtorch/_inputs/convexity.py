@@ -2,8 +2,8 @@
 
 The rules of composition.py prove it for many functions. For any other we search for a counter-example: a
 chord above which the function lies. The chords are random ones, those along the lowest curvature that
-curvature.py finds, and ever shorter parts of both, in which a kink outweighs any smooth curvature. A search
-that finds nothing is evidence, and not a proof.
+curvature.py finds, those into wells behind a switch, and ever shorter parts of them all, in which a kink
+outweighs any smooth curvature. A search that finds nothing is evidence, and not a proof.
 """
 
 from functools import partial
@@ -16,14 +16,17 @@ from hjtorch._inputs.chunks import budget, map_chunks
 from hjtorch._inputs.composition import prove_convexity
 from hjtorch._inputs.curvature import worst_chords
 from hjtorch._inputs.functions import Function, call, require_autograd, require_finite
-from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.gradients import recording, value_and_gradient, variable
 from hjtorch._inputs.points import describe
-from hjtorch._inputs.regions import Hull, Region
+from hjtorch._inputs.regions import Hull, Region, Space
+from hjtorch._inputs.switches import arguments
 
 # Each chord is cut into this many intervals. The two about its lowest second difference are the next chord.
 _INTERVALS = 16
 _LEVELS = 5
 _CHORDS = 192
+# The most entries of the switches' arguments that are followed, the steps down each, and their lengths.
+_ENTRIES, _STEPS, _LENGTHS = 32, 6, 25
 
 
 class Counterexample(NamedTuple):
@@ -88,10 +91,11 @@ def counterexample(
         require_finite(as_convex(start), start, name)
     if region.dim > 1:
         start, end = map(torch.cat, zip((start, end), worst_chords(as_convex, region, rounds), strict=True))
-    floor = 0.0
-    for level in range(_LEVELS):
+    floor = _negligible_height(_values(as_convex, start, end))
+    if isinstance(region, Space):
+        start, end = map(torch.cat, zip((start, end), _chords_into_wells(as_convex, region), strict=True))
+    for _ in range(_LEVELS):
         values = _values(as_convex, start, end)
-        floor = floor if level else _negligible_height(values)
         suspects = (_height(values) > 0).nonzero()[:, 0]
         if len(suspects):
             height, mismatch, rounding = _measure(as_convex, start[suspects], end[suspects])
@@ -102,6 +106,45 @@ def counterexample(
                 return Counterexample(start[worst], end[worst], float(height.max()))
         start, end = _narrow(start, end, values)
     return None
+
+
+def _chords_into_wells(function: Function, region: Space) -> tuple[Tensor, Tensor]:
+    """Chords from where the argument of a switch is least or greatest, to the centre and far beyond it."""
+    centre = region.centre + region.size * region.normal(1, region.dim) / 100
+    with recording():
+        sizes = [each.shape[1] for each in arguments(function, variable(centre))]
+    if not sum(sizes):
+        return centre[:0], centre[:0]
+    share = max(1, _count(region, _ENTRIES) // len(sizes))
+    columns = torch.arange(sum(sizes), device=centre.device).split(sizes)
+    entries = torch.cat([each[:: -(-len(each) // share) or 1] for each in columns])[:_ENTRIES].repeat(2)
+    signs = torch.tensor([1, -1]).to(centre).repeat_interleave(len(entries) // 2)
+
+    def signed(places: Tensor) -> Tensor:
+        """[k · entries, n] -> [k · entries]."""
+        with recording():
+            found = arguments(function, variable(places))
+            if [each.shape[1] for each in found] != sizes:  # The function's code depends on its values.
+                return 0 * places[:, 0]
+            times = len(places) // len(entries)
+            return torch.cat(found, 1).gather(1, entries.repeat(times)[:, None])[:, 0] * signs.repeat(times)
+
+    places, every = centre.expand(len(entries), -1), torch.arange(len(entries), device=centre.device)
+    lengths = torch.logspace(-3, 6, _LENGTHS).to(centre).view(-1, 1, 1, 1)
+    for _ in range(_STEPS):
+        # The steepest descent depends on the units, so it is tried in the region's and in the user's.
+        gradient = value_and_gradient(signed, places)[1].nan_to_num(0, 0, 0)
+        steps = torch.stack([gradient * region.size, gradient / region.size])
+        steps = steps / steps.norm(dim=2, keepdim=True).clamp_min(1e-300) * region.size
+        trials = torch.cat([places[None], (places - lengths * steps).flatten(0, 1)])
+        heights = map_chunks(
+            lambda some: signed(some.flatten(0, 1)).detach().view(len(some), -1),
+            trials,
+            width=len(entries) * max(region.dim, sum(sizes)),
+            iterative=True,
+        )
+        places = trials[heights.nan_to_num(torch.inf).argmin(0), every]
+    return places.repeat(2, 1), torch.cat([centre.expand_as(places), places.lerp(centre, 8)])
 
 
 def _count(region: Region, most: int) -> int:

@@ -44,9 +44,7 @@ def _gradients(function: Function, points: Tensor) -> Tensor:
         return value_and_gradient(function, points)[1]
 
     flat = points.flatten(0, -2)
-    return (
-        map_chunks(gradient, flat, width=flat.shape[1], iterative=True).nan_to_num_(0, 0, 0).view_as(points)
-    )
+    return map_chunks(gradient, flat, width=flat.shape[1], iterative=True).nan_to_num(0, 0, 0).view_as(points)
 
 
 def _lowest_direction(function: Function, region: Region, points: Tensor, room: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ follows the shape of its kinks where it is not.
 """
 
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -15,9 +16,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hjtorch._inputs.chunks import chunks
+from hjtorch._inputs.composition import prove_convexity
 from hjtorch._inputs.functions import Function, call
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.points import describe
+from hjtorch._inputs.subgradients import off_kinks
 from hjtorch._minimax.players import EPS
 from hjtorch._minimax.program import Motion, Program, Request, Solution
 from hjtorch._minimax.sets import Kind
@@ -94,7 +97,13 @@ class Bundle:
     def values(self, points: Tensor, left: int) -> Tensor:
         """[..., n] -> [...]."""
         around = points[..., None, :] + self.corners[left].to(points)
-        return call(self.function, around.flatten(0, -2), "target").view(around.shape[:-1]).max(-1).values
+        return call(self._safe, around.flatten(0, -2), "target").view(around.shape[:-1]).max(-1).values
+
+    @cached_property
+    def _safe(self) -> Function:
+        """The function, such that autograd gives its subgradients."""
+        proved = prove_convexity(self.function, self.motion.drift[:1].detach().repeat(2, 1), "target").convex
+        return self.function if proved else partial(off_kinks, self.function)
 
     def _chunks(self, x: Tensor) -> list[slice]:
         dim = x.shape[1]

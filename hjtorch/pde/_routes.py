@@ -28,6 +28,7 @@ from hjtorch._inputs.functions import (
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.norm_forms import NormForm
 from hjtorch._inputs.regions import Hull, Region, Space
+from hjtorch._inputs.subgradients import off_kinks
 from hjtorch.convex import ConvexFunction
 from hjtorch.functional import log_sum_exp
 from hjtorch.nn import LogSumExpHJ, MaxPlusHJ, ViscousHJ
@@ -136,7 +137,8 @@ class Route:
             p = neurons[0].detach()
             for k, hamiltonian in enumerate(hamiltonians if control is None else ()):
                 self._test(k, hamiltonian, convexity, lambda: Hull(p), p)
-            return FLOWS[convexity](*neurons, hamiltonians, tolerance)
+            functions = self._safe(hamiltonians) if convexity == "convex" and not control else hamiltonians
+            return FLOWS[convexity](*neurons, functions, tolerance)
 
         function: Function = initial
         known = data is not None
@@ -145,7 +147,10 @@ class Route:
         if convexity == "convex":
             self._test_near(function, known, hamiltonians, control is not None, x, times)
             return BundleFlow(
-                function, hamiltonians, control if control and is_gauge(control) else None, tolerance
+                function if known else self._safe([function], -1)[0],
+                hamiltonians if control else self._safe(hamiltonians),
+                control if control and is_gauge(control) else None,
+                tolerance,
             )
         if (
             control
@@ -153,6 +158,7 @@ class Route:
             and (pieces := vertices(form := written_out(control, dim, x.device)))
         ):
             self._test_near(function, known, hamiltonians, True, x, times)
+            function = function if known else self._safe([function], -1)[0]
             return VertexFlow(function, form.slope - pieces[0], pieces[1] - form.radius)
         raise ValueError(
             f'With convexity="{convexity}", Hopf\'s formula is a non-convex problem, and for this initial '
@@ -162,6 +168,11 @@ class Route:
             "H = -|M p| if both are 2-norms, or if both matrices are diagonal. In few dimensions, "
             "pde.tangent_planes makes polyhedral data."
         )
+
+    def _safe(self, functions: Sequence[Function], first: int = 0) -> list[Function]:
+        """The functions with the keys from `first` on, such that autograd gives subgradients of each."""
+        proved = {key for key, each in self._passed.items() if each.proved}
+        return [f if key in proved else partial(off_kinks, f) for key, f in enumerate(functions, first)]
 
     @torch.no_grad()
     def _test_near(

@@ -1,5 +1,7 @@
 """From a convex function to a layer that touches it from below."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from hjtorch._inputs.functions import Function, call, require_finite
 from hjtorch._inputs.gradients import value_and_gradient
 from hjtorch._inputs.points import check_floating, describe, in_float64
 from hjtorch._inputs.regions import Hull
+from hjtorch._inputs.subgradients import off_kinks
 from hjtorch.functional import max_plus
 from hjtorch.nn import MaxPlusHJ
 
@@ -28,7 +31,8 @@ def tangent_planes(function: Function, points: Tensor) -> MaxPlusHJ:
         raise ValueError(f"points must have shape [m, n] with m, n >= 1, got {list(points.shape)}.")
     x = in_float64(points.detach())
     remedy = "For other initial data and a convex Hamiltonian, use hjtorch.nn.LaxOleinikHJ."
-    require_convexity(function, "convex", Hull(x), "function", remedy)
+    if not require_convexity(function, "convex", Hull(x), "function", remedy):
+        function = partial(off_kinks, function)
     with torch.no_grad():
         values, p = value_and_gradient(lambda x: call(function, x, "function"), x)
     require_finite(values, x, "function")

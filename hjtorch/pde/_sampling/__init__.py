@@ -8,8 +8,7 @@ cost        the integrand
 normals     the random and quasi-random numbers
 wells       searching for the wells of the integrand
 descent     the gradient descent of that search
-switches    reading the operations in the data that can hide a well
-landmarks   the starts to which their arguments lead
+landmarks   the starts to which the arguments of minima and clamps in the data lead
 gaussians   fitting a Gaussian to a well
 components  the distinct Gaussians of each point
 mixture     the proposal made of those, and annealing where they fit badly

@@ -8,26 +8,21 @@ from torch import Tensor
 from hjtorch._inputs.chunks import chunks
 from hjtorch._inputs.functions import call
 from hjtorch._inputs.gradients import recording, value_and_gradient, variable
+from hjtorch._inputs.switches import arguments
 from hjtorch.pde._sampling.cost import Cost
 from hjtorch.pde._sampling.descent import descend
-from hjtorch.pde._sampling.switches import arguments
 
 # The most entries of the switches' arguments that are followed, and the most steps along each.
 _MOST_ENTRIES, _STEPS = 2048, 30
 # The cost is sampled at this many places on the line from a point to a landmark.
 _ON_A_LINE = 64
-# The data are first evaluated at this many points, a number that is unlikely to be another of their sizes.
-_PROBES = 101
 
 
 def landmarks(cost: Cost, start: Tensor, reach: float) -> tuple[Tensor, bool]:
     """The ends [K, n] of descents from the first point's offset `start`, and if every entry was followed."""
 
     def read(places: Tensor) -> list[Tensor]:
-        # The recorder knows the points' axis by its size, so there are always a multiple of _PROBES.
-        padded = torch.cat([places, places[:1].expand(-len(places) % _PROBES, -1)])
-        found = arguments(lambda y: call(cost.initial, y, "initial"), padded)
-        return [each[: len(places)] for each in found]
+        return arguments(lambda y: call(cost.initial, y, "initial"), places)
 
     first = cost[:1]
     with recording():

@@ -1,8 +1,8 @@
-"""Reading the arguments of the switches in the data: minima, comparisons, and functions that level off.
+"""Reading the arguments of the switches in a function: minima, comparisons, and functions that level off.
 
 In many dimensions a well may fill so little of space that no random start lies in it, and outside it a switch
 may hide all trace of it. The switch's argument still has a slope, such as that of the distance to the well.
-This only suggests starts for the search, so an argument that leads nowhere does no harm.
+This only suggests places for a search, so an argument that leads nowhere does no harm.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from hjtorch._inputs.functions import Function
 
+# The points' axis is known by its size, a multiple of this, which is unlikely to be another of the sizes.
+_MULTIPLE = 101
 _COMPARISONS = {"lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal"}
 _OF_TWO = {"minimum", "maximum", "fmin", "fmax", "logaddexp", "min", "max"}
 _OF_ONE = {
@@ -25,9 +27,11 @@ _OF_ONE = {
 
 def arguments(function: Function, points: Tensor) -> list[Tensor]:
     """The arguments [B, K_i] of each switch that the function meets at points [B, n], which need a graph."""
+    count = len(points)
+    points = torch.cat([points, points[:1].expand(-count % _MULTIPLE, -1)])
     with _Recorder(len(points)) as recorder:
         function(points)
-    return recorder.found
+    return [each[:count] for each in recorder.found]
 
 
 class _Recorder(TorchFunctionMode):
