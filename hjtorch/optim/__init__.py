@@ -41,6 +41,7 @@ A full-batch step
 
 A mini-batch step
     _stochastic    the step, and the average of the iterates
+    _schedule      how often it updates, measures the curvature and takes statistics
     _soap          its preconditioner
 """
 

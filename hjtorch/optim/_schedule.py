@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hjtorch.optim import _soap
 
 SINGLE_STEPS = 400  # the steps at the start of a run, each of which is an update
+COSTLY = 3  # Where an update takes as long as so many gradients, those steps are ten times fewer.
 NOISE_GROWTH = 15  # steps in which the batches that are worth averaging grow by one
 MAX_NOISE = 32  # the most batches that are taken to be worth averaging
 ANNEALING = 100  # the updates after which the trust has halved
@@ -51,7 +52,7 @@ class FixedSchedule:
         """The factor on the trust where the iterates are averaged."""
         return 1.0
 
-    def window(self, step: int) -> float:
+    def window(self, step: int, cost: float) -> float:
         """The averaged iterate looks back over about this fraction of the steps so far."""
         return 0.1
 
@@ -67,7 +68,7 @@ class GrowingSchedule:
 
     def batches(self, step: int, cost: float) -> int:
         # If noise dominates the mean of up to b gradients, updates on k take a time ∝ (1 + cost/k)(1 + k/b).
-        noise = min(max(step - SINGLE_STEPS, 0) / NOISE_GROWTH, MAX_NOISE)
+        noise = min(max(step - _single_steps(cost), 0) / NOISE_GROWTH, MAX_NOISE)
         return 1 + int(math.sqrt(cost * noise))
 
     def measures_curvature(self, update: int) -> bool:
@@ -86,13 +87,17 @@ class GrowingSchedule:
     def annealing(self, update: int) -> float:
         return 1 / (1 + update / ANNEALING)
 
-    def window(self, step: int) -> float:
-        return 0.1 if step <= SINGLE_STEPS else 0.25
+    def window(self, step: int, cost: float) -> float:
+        return 0.1 if step <= _single_steps(cost) else 0.25
 
     def statistics(self, step: int) -> tuple[int, float]:
         # They remember about the last fortieth of the run, and at least two batches.
         gap = _gap(math.sqrt(step) / 2.5, 16)
         return gap, min(40 * gap / step, 0.5)
+
+
+def _single_steps(cost: float) -> int:
+    return SINGLE_STEPS if cost < COSTLY else SINGLE_STEPS // 10
 
 
 def _gap(length: float, most: int) -> int:

@@ -65,7 +65,7 @@ class StochasticStep(Step):
             else:
                 objective.update_statistics(start, gap, most)  # the average is what will be evaluated
         if averaging and update:
-            pull = min(1, batches / (1 + schedule.window(step) * (step - 1)))
+            pull = min(1, batches / (1 + schedule.window(step, shared.get("cost", 0)) * (step - 1)))
             average = start.lerp(end, space.spread([pull * u for u in used]))
             average = self.box.project(average) if self.box else average
             self._write("lead", end - average)

@@ -128,3 +128,13 @@ def test_work_is_counted_for_matrices_and_kernels():
     with _schedule.counting_work() as work:
         model(torch.randn(5, 2, 10))
     assert work == [5 * 10 * 2 * 4 * 3, 5 * 4 * 10 * 7]
+
+
+@pytest.mark.parametrize(("width", "collects"), [(8, False), (200, True)])
+def test_costly_updates_start_to_collect_sooner(width, collects):
+    model = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Tanh(), torch.nn.Linear(width, width))
+    optimizer, waiting = HessianFree(model.parameters(), stochastic=True), []
+    for x in torch.randn(60, 16, 4):
+        optimizer.step(lambda x=x: (model(x) - x[:, :1]).square().mean())
+        waiting.append(optimizer.last_step.collected)
+    assert not any(waiting[:40]) and any(waiting) == collects
