@@ -77,8 +77,8 @@ class HessianFree(torch.optim.Optimizer):
             during a run. It is constant with `curvature_every` (0.01), and without `average` (0.1), where a
             scheduler is expected to shrink the steps.
         curvature_every: stochastic. By default the curvature is measured less often as a run goes on, and
-            after 400 steps an update collects the batches of several steps. With a number, every step is an
-            update, and the curvature is measured every this many; with 0 never, and `lr` is the step size.
+            later an update collects the batches of several steps. With a number, every step is an update,
+            and the curvature is measured every this many; with 0 never, and `lr` is the step size.
         average: stochastic. Between steps the parameters hold a running average of the iterates, which
             does the work of a schedule. The closure sees the latest iterate.
 
