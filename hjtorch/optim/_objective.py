@@ -216,7 +216,7 @@ class Objective:
         linearisation = Linearisation(Head(evaluation.loss, self.space, self._terms(closure, evaluation)))
         if "reverse" not in modes:
             modes["reverse"] = True
-            if has_custom_backward(evaluation.loss):
+            if has_custom_backward(evaluation.loss, trusting=True):
                 works = self._attempt(
                     "reverse", lambda: _curvature.has_second_derivatives(evaluation.loss, self.space)
                 )
