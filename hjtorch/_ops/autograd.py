@@ -14,10 +14,10 @@ from torch import Tensor
 
 from hjtorch._ops import chunked, formulas
 from hjtorch._ops.backends import backend_of, cpp
-from hjtorch._ops.estimate import OffsetHessian
 from hjtorch._ops.inputs import Inputs, Sizes, accumulator
 from hjtorch._ops.operator import Constants, Operator, Results, register
 from hjtorch._ops.recording import OTHER, recorded_by
+from hjtorch._ops.saved import SavedLayer
 from hjtorch._torch_private import will_execute_node
 
 # From this many multiplications on, a backward pass asks autograd which gradients are used. Asking can take
@@ -53,7 +53,7 @@ class Reduce(Operator):
     @classmethod
     def keep(cls, ctx: Any, constants: Constants, tensors: tuple, results: Results) -> tuple:
         if tensors[5] is not None:
-            ctx.offset_hessian = OffsetHessian
+            ctx.saved_layer = SavedLayer
         return super().keep(ctx, constants, tensors, results)
 
     @staticmethod

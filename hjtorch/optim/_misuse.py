@@ -29,7 +29,7 @@ def _metadata(node: Any) -> dict:
 def has_custom_backward(loss: Tensor, trusting: bool = False) -> bool:
     """With `trusting`, our own log-sum-exp does not count: it hides nothing and has every derivative."""
     nodes = (node for node, _ in walk([edge_of(loss)]) if isinstance(node, BackwardCFunction))
-    return any(not (trusting and hasattr(node, "offset_hessian")) for node in nodes)
+    return any(not (trusting and hasattr(node, "saved_layer")) for node in nodes)
 
 
 class Inspection:

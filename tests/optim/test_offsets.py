@@ -25,7 +25,7 @@ def test_the_estimate_is_near_the_hessian(points, tolerance):
     x, p, gamma = clouds(points, 40)
     mass = torch.rand(points, dtype=F64) * x[:, 0]
     node = (value := log_sum_exp(x, p, gamma.requires_grad_(), eps=0.01)).grad_fn
-    estimate = node.offset_hessian(node).estimate(mass.view_as(value))
+    estimate = _offsets.hessian(node.saved_layer(node), mass.view_as(value))
     exact = torch.autograd.functional.hessian(lambda g: dense_dual(x, p, g, mass, 0.01), gamma)
     assert (estimate - exact).norm() < tolerance * exact.norm()
 
