@@ -15,11 +15,11 @@ from torch import Tensor
 from hjtorch._inputs.chunks import budget, map_chunks
 from hjtorch._inputs.composition import prove_convexity
 from hjtorch._inputs.curvature import worst_chords
-from hjtorch._inputs.functions import Function, call, require_autograd, require_finite
+from hjtorch._inputs.functions import Function, call, require_autograd, require_finite, require_unchanged
 from hjtorch._inputs.gradients import recording, value_and_gradient, variable
 from hjtorch._inputs.points import describe
 from hjtorch._inputs.regions import Hull, Region, Space
-from hjtorch._inputs.switches import arguments
+from hjtorch._inputs.switches import Switches
 
 # Each chord is cut into this many intervals. The two about its lowest second difference are the next chord.
 _INTERVALS = 16
@@ -48,9 +48,7 @@ def require_convexity(
     """
     # With as many points as coordinates, a reduction over the wrong axis would not show in the shape.
     points = region.chords(3 + (region.dim == 3))[0]
-    call(function, trial := points.clone(), name)
-    if not torch.equal(trial, points):
-        raise ValueError(f"{name} must not change its argument, but does. Replace its in-place operations.")
+    require_unchanged(function, points, name)
     if convexity == "neither":
         return False
     if getattr(prove_convexity(function, points, name), convexity):
@@ -91,11 +89,12 @@ def counterexample(
         require_finite(as_convex(start), start, name)
     if region.dim > 1:
         start, end = map(torch.cat, zip((start, end), worst_chords(as_convex, region, rounds), strict=True))
-    floor = _negligible_height(_values(as_convex, start, end))
+    typical, floor = len(start), 0.0  # The chords into wells are not typical, so they do not set the floor.
     if isinstance(region, Space):
         start, end = map(torch.cat, zip((start, end), _chords_into_wells(as_convex, region), strict=True))
-    for _ in range(_LEVELS):
+    for level in range(_LEVELS):
         values = _values(as_convex, start, end)
+        floor = floor if level else _negligible_height(values[:typical])
         suspects = (_height(values) > 0).nonzero()[:, 0]
         if len(suspects):
             height, mismatch, rounding = _measure(as_convex, start[suspects], end[suspects])
@@ -111,23 +110,18 @@ def counterexample(
 def _chords_into_wells(function: Function, region: Space) -> tuple[Tensor, Tensor]:
     """Chords from where the argument of a switch is least or greatest, to the centre and far beyond it."""
     centre = region.centre + region.size * region.normal(1, region.dim) / 100
-    with recording():
-        sizes = [each.shape[1] for each in arguments(function, variable(centre))]
+    switches = Switches(function, centre)
+    sizes = switches.sizes
     if not sum(sizes):
         return centre[:0], centre[:0]
-    share = max(1, _count(region, _ENTRIES) // len(sizes))
-    columns = torch.arange(sum(sizes), device=centre.device).split(sizes)
-    entries = torch.cat([each[:: -(-len(each) // share) or 1] for each in columns])[:_ENTRIES].repeat(2)
+    entries = switches.entries(max(1, _count(region, _ENTRIES) // len(sizes)))[:_ENTRIES].repeat(2)
     signs = torch.tensor([1, -1]).to(centre).repeat_interleave(len(entries) // 2)
 
     def signed(places: Tensor) -> Tensor:
         """[k · entries, n] -> [k · entries]."""
+        times = len(places) // len(entries)
         with recording():
-            found = arguments(function, variable(places))
-            if [each.shape[1] for each in found] != sizes:  # The function's code depends on its values.
-                return 0 * places[:, 0]
-            times = len(places) // len(entries)
-            return torch.cat(found, 1).gather(1, entries.repeat(times)[:, None])[:, 0] * signs.repeat(times)
+            return switches.values(variable(places), entries.repeat(times)) * signs.repeat(times)
 
     places, every = centre.expand(len(entries), -1), torch.arange(len(entries), device=centre.device)
     lengths = torch.logspace(-3, 6, _LENGTHS).to(centre).view(-1, 1, 1, 1)

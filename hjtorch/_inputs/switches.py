@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hjtorch._inputs.functions import Function
+from hjtorch._inputs.gradients import recording, variable
 
 # The points' axis is known by its size, a multiple of this, which is unlikely to be another of the sizes.
 _MULTIPLE = 101
@@ -25,7 +26,28 @@ _OF_ONE = {
 }
 
 
-def arguments(function: Function, points: Tensor) -> list[Tensor]:
+class Switches:
+    """The entries of the switches' arguments that a function meets at a point [1, n], numbered in a row."""
+
+    def __init__(self, function: Function, point: Tensor) -> None:
+        self.function, self.device = function, point.device
+        with recording():
+            self.sizes = [each.shape[1] for each in _arguments(function, variable(point))]
+
+    def entries(self, most: int) -> Tensor:
+        """Up to so many of each switch, evenly spaced."""
+        columns = torch.arange(sum(self.sizes), device=self.device).split(self.sizes)
+        return torch.cat([each[:: -(-len(each) // most) or 1] for each in columns])
+
+    def values(self, points: Tensor, entries: Tensor) -> Tensor:
+        """One entry [B] at each of the points [B, n], which need a graph."""
+        found = _arguments(self.function, points)
+        if [each.shape[1] for each in found] != self.sizes:  # The function's code depends on its values.
+            return 0 * points[:, 0]
+        return torch.cat(found, 1).gather(1, entries[:, None])[:, 0]
+
+
+def _arguments(function: Function, points: Tensor) -> list[Tensor]:
     """The arguments [B, K_i] of each switch that the function meets at points [B, n], which need a graph."""
     count = len(points)
     points = torch.cat([points, points[:1].expand(-count % _MULTIPLE, -1)])

@@ -141,7 +141,7 @@ class Search:
         """Undo the moves that throw some of a few parameters away and add little to the fall of the loss."""
         if not self._is_far(trial.step / THROWN):
             return trial
-        thrown = (trial.step.abs() > THROWN * self.origin.abs()) & (self.origin != 0)
+        thrown = self._beyond_size(trial.step / THROWN)
         enough = self.loss - GOAL * (self.loss - trial.value)
         if (value := self.value(step := trial.step * ~thrown)) <= enough:
             return Trial(step, value)
@@ -154,7 +154,10 @@ class Search:
         """Whether it moves one of a few parameters by over its size, perhaps to where it has no effect."""
         if self.space.size > FEW:
             return False
-        return bool(self.ranks.numbers(((step.abs() > self.origin.abs()) & (self.origin != 0)).any())[0])
+        return bool(self.ranks.numbers(self._beyond_size(step).any())[0])
+
+    def _beyond_size(self, step: Tensor) -> Tensor:
+        return (step.abs() > self.origin.abs()) & (self.origin != 0)
 
     @property
     def contradicts_the_gradient(self) -> bool:

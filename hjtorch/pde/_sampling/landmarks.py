@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hjtorch._inputs.chunks import chunks
 from hjtorch._inputs.functions import call
-from hjtorch._inputs.gradients import recording, value_and_gradient, variable
-from hjtorch._inputs.switches import arguments
+from hjtorch._inputs.gradients import value_and_gradient
+from hjtorch._inputs.switches import Switches
 from hjtorch.pde._sampling.cost import Cost
 from hjtorch.pde._sampling.descent import descend
 
@@ -20,26 +20,18 @@ _ON_A_LINE = 64
 
 def landmarks(cost: Cost, start: Tensor, reach: float) -> tuple[Tensor, bool]:
     """The ends [K, n] of descents from the first point's offset `start`, and if every entry was followed."""
-
-    def read(places: Tensor) -> list[Tensor]:
-        return arguments(lambda y: call(cost.initial, y, "initial"), places)
-
     first = cost[:1]
-    with recording():
-        sizes = [each.shape[1] for each in read(variable(first.x + first.width * start))]
+    switches = Switches(partial(call, cost.initial, name="initial"), first.x + first.width * start)
+    sizes = switches.sizes
     if not sum(sizes):
         return cost.x[:0], True
     # Each switch gets an equal share of the entries, if they are too many.
     most = max(sizes) if sum(sizes) <= _MOST_ENTRIES else max(1, _MOST_ENTRIES // len(sizes))
-    columns = torch.arange(sum(sizes), device=start.device).split(sizes)
-    entries = torch.cat([each[:: -(-len(each) // most) or 1] for each in columns])
+    entries = switches.entries(most)
 
     def signed(rows: Tensor, places: Tensor) -> Tensor:
         """Each entry has two rows: one for its least value, and one for its greatest."""
-        found = read(places)
-        if [each.shape[1] for each in found] != sizes:  # The data's code depends on their values.
-            return 0 * places[:, 0]
-        return torch.cat(found, 1).gather(1, entries[rows // 2, None])[:, 0] * (1 - rows % 2 * 2)
+        return switches.values(places, entries[rows // 2]) * (1 - rows % 2 * 2)
 
     def objective(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         parts = []
