@@ -56,6 +56,11 @@ def teacher_labels() -> Stream:
     return Stream(student, sample, F.cross_entropy)
 
 
+def wide() -> Stream:
+    """The same classes, and a net whose updates are costly beside its gradients."""
+    return teacher_labels()._replace(model=mlp(20, 384, 384, 10, activation=nn.ReLU))
+
+
 class Sorter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -125,6 +130,7 @@ STREAMS = {
     make.__name__.replace("_", "-"): make
     for make in (noisy_regression, teacher_labels, sorting, patterns, characters)
 }
+PROBLEMS = STREAMS | {"wide": wide}
 
 
 def train(
@@ -182,7 +188,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=10, help="for each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
-    parser.add_argument("--problems", nargs="+", choices=STREAMS, default=[*STREAMS])
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=[*STREAMS])
     args = parser.parse_args()
     if args.quick:
         args.seconds, args.seeds, args.problems = 0.2, args.seeds[:1], args.problems[:1]
@@ -190,9 +196,9 @@ def main() -> None:
         torch.set_default_device(args.device)
     table = Table("minibatch", args.device)
     for name in args.problems:
-        train(STREAMS[name], 0, 0.05)  # first calls
+        train(PROBLEMS[name], 0, 0.05)  # first calls
         for lr in None, 0.003, 0.01, 0.03:
-            results = [train(STREAMS[name], seed, args.seconds, lr) for seed in args.seeds]
+            results = [train(PROBLEMS[name], seed, args.seconds, lr) for seed in args.seeds]
             loss, steps = (statistics.median(column) for column in zip(*results, strict=True))
             table.add(problem=name, method=f"AdamW({lr})" if lr else "HessianFree", loss=loss, steps=steps)
     forward_mode(table)
