@@ -105,5 +105,13 @@ def unsummed_gradient(node: Any, slot: int, gradient: torch.Tensor) -> torch.Ten
 # Copies a list of tensors in one call, which on a GPU is one launch.
 copy_all = _find("_foreach_copy_", "HessianFree")
 
+# The concatenation of flattened tensors, and views of a vector in the shapes of tensors. Each is one call.
+flatten_all = _find("_C._nn.flatten_dense_tensors", "HessianFree")
+unflatten_all = _find("_C._nn.unflatten_dense_tensors", "HessianFree")
+
+# What torch.autograd.grad calls once it has checked its arguments, which for a small graph takes as long.
+# It takes outputs, their seeds, retain_graph, create_graph, inputs, allow_unused and accumulate_grad.
+run_backward = _find("autograd.graph._engine_run_backward", "HessianFree")
+
 # A tensor with a tangent. forward_ad.make_dual first compiles TorchScript, which is slow and warns.
 make_dual = _find("_make_dual", "HessianFree's forward-mode product")

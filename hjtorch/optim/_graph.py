@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from hjtorch._torch_private import run_backward
+
 T = TypeVar("T")
 Edge = tuple[Node, int]  # a tensor in the graph: the node that made it, and which of its results it is
 Tensors = Sequence[Tensor | None]  # None stands for zeros
@@ -36,7 +38,9 @@ def walk(roots: Sequence[Edge], stops: Container[int | Edge] = ()) -> Iterator[E
         edge = pending.pop()
         if edge not in seen:
             if len(seen) not in stops and edge not in stops:
-                pending += [(node, i) for node, i in edge[0].next_functions if node is not None]
+                for below in edge[0].next_functions:
+                    if below[0] is not None:
+                        pending.append(below)  # type: ignore[arg-type]
             seen.add(edge)
             yield edge
 
@@ -62,18 +66,22 @@ def trained_inputs(roots: Sequence[Edge], params: Sequence[Tensor]) -> dict[Node
     return found
 
 
-def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False) -> Tensors:
-    """Σ weightᵀ ∂y/∂x for each x. The graph of the ys is kept, and with `graph` the result has one too."""
-    pairs = [
-        (GradientEdge(*y) if isinstance(y, tuple) else y, weight)
-        for y, weight in zip(ys, weights, strict=True)
-        if weight is not None and y is not None and getattr(y, "requires_grad", True)
-    ]
-    if not pairs or not xs:
+def pull_back(ys: Places, xs: Places, weights: Tensors, *, graph: bool = False, keep: bool = True) -> Tensors:
+    """Σ weightᵀ ∂y/∂x for each x. With `graph` the result has one, and with `keep` the ys keep theirs."""
+    roots, seeds = list[Any](), list[Tensor]()
+    for y, weight in zip(ys, weights, strict=True):
+        if weight is not None and y is not None and (isinstance(y, tuple) or y.requires_grad):
+            roots.append(GradientEdge(*y) if isinstance(y, tuple) else y)
+            seeds.append(weight)
+    if not roots or not xs:
         return [None] * len(xs)
-    roots, seeds = zip(*pairs, strict=True)
-    inputs: Any = [GradientEdge(*x) if isinstance(x, tuple) else x for x in xs]
-    return torch.autograd.grad(roots, inputs, seeds, retain_graph=True, create_graph=graph, allow_unused=True)
+    inputs = tuple([GradientEdge(*x) if isinstance(x, tuple) else x for x in xs])
+    return run_backward(tuple(roots), tuple(seeds), keep, graph, inputs, True, False)
+
+
+def gradients_of(loss: Tensor, params: Sequence[Tensor]) -> Tensors:
+    """The gradient of a loss whose graph is not needed again."""
+    return pull_back([loss], params, [torch.ones_like(loss)], keep=False)
 
 
 def summarise_gradients(

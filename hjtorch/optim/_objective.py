@@ -16,7 +16,7 @@ from hjtorch.optim import _curvature
 from hjtorch.optim._closure import Cache, Closure, Evaluation, Evaluator
 from hjtorch.optim._curvature import Linearisation, Slopes
 from hjtorch.optim._factor import FEW
-from hjtorch.optim._graph import Tensors, attempt, map_rows
+from hjtorch.optim._graph import attempt, gradients_of, map_rows, pull_back
 from hjtorch.optim._head import Head, locate_terms
 from hjtorch.optim._misuse import Inspection, OutsideGradients, check_result, has_custom_backward
 from hjtorch.optim._ranks import Ranks
@@ -77,7 +77,7 @@ class Objective:
                 products_follow = (need != "jacobian" or space.size <= FEW) and len(self.closures) == 1
                 gradients = self._linearise(i, evaluation).gradients(products_follow)
             else:
-                gradients = torch.autograd.grad(evaluation.loss, space.params, allow_unused=True)
+                gradients = gradients_of(evaluation.loss, space.params)
             used[:] = [u or g is not None for u, g in zip(used, gradients, strict=True)]
             total[:] = [space.join(gradients).add_(total[0])] if total else [space.join(gradients)]
             return evaluation.loss.detach()
@@ -97,9 +97,10 @@ class Objective:
             return total[0]
 
         vector = self.ranks.mean(compute, space.size + 2 + len(space.params))
-        self.gradient = vector[: space.size]
         if self.ranks.group is None:
+            self.gradient = vector
             return self.loss.to(vector), vector, used
+        self.gradient = vector[: space.size]
         self.loss = vector[space.size].to(self.loss, copy=True)
         self.new_closure, *used = (vector[space.size + 1 :] > 0).tolist()
         return vector[space.size], self.gradient, used
@@ -162,18 +163,26 @@ class Objective:
         trial, self._trial = self._trial, []
         return [x if isinstance(x, Slopes) else self._slopes(self.closures[0], x) for x in trial]
 
-    def gradient_at(self, weights: Tensor) -> Tensor:
-        space, total = self.space, torch.zeros_like(weights)
+    def value_and_gradient(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss at `weights` and its gradient. Both are infinite outside the closure's domain."""
+        space, total = self.space, weights.new_zeros(self.space.size + 1)
 
         def add(_: int, evaluation: Evaluation) -> None:
-            total.add_(space.join(torch.autograd.grad(evaluation.loss, space.params, allow_unused=True)))
+            gradient = space.join(gradients_of(evaluation.loss, space.params))
+            total.add_(torch.cat([gradient, evaluation.loss.detach().to(weights)[None]]))
 
         def compute() -> Tensor:
-            self.evaluator.map(self.closures, add)
+            try:
+                self.evaluator.map(self.closures, add)
+            except Exception as error:
+                if not _outside_the_domain(error):
+                    raise
+                total.fill_(torch.inf)
             return total
 
         self._move(weights)
-        return self.ranks.mean(compute, space.size)
+        total = self.ranks.mean(compute, space.size + 1)
+        return total[-1], total[:-1]
 
     def update_statistics(self, weights: Tensor, steps: int, most: float) -> None:
         """Let batch norm's running statistics describe the model at `weights`, which costs an evaluation.
@@ -348,9 +357,7 @@ class Objective:
             (evaluation,) = self.evaluator.map(self.curvature_closures, lambda _, evaluation: evaluation)
             slope, *tangents = _curvature.tangents_of(evaluation)
         if "forward" not in modes:
-            gradients: Tensors = torch.autograd.grad(
-                evaluation.loss, space.params, None, True, allow_unused=True
-            )
+            gradients = pull_back([evaluation.loss], space.params, [torch.ones_like(evaluation.loss)])
             modes["forward"] = bool(tangents) and _curvature.agrees(slope, space.join(gradients) @ vector)
         if not modes["forward"]:
             return None

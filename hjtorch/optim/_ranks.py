@@ -62,4 +62,6 @@ class Ranks:
 
     def numbers(self, *scalars: Tensor) -> list[float]:
         """Scalars to decide by, the same on every rank, for one host synchronisation."""
+        if self.group is None and self.space.device.type == "cpu":
+            return [x.item() for x in scalars]
         return self.agree(torch.stack(scalars)).tolist()

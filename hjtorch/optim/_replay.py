@@ -20,7 +20,7 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor):
         return torch.equal(a, b)
     if isinstance(a[1], np.ndarray):
-        return a[2:] == b[2:] and np.array_equal(a[1], b[1])
+        return a[2:] == b[2:] and a[1].tobytes() == b[1].tobytes()
     return a == b
 
 
@@ -154,7 +154,8 @@ class Replay:
         self._restore(self.after, self.buffers_before)
 
     def finish(self) -> None:
-        self._restore(self.after, self.buffers_after + self.buffers_before[len(self.buffers_after) :])
+        buffers = self.buffers_after + self.buffers_before[len(self.buffers_after) :]
+        self._restore(self.after, buffers, self.unused)
 
     def _restore(
         self, states: list[Any], buffers: list[tuple[Tensor, Tensor]], skipped: Container[int] = ()

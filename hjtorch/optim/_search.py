@@ -11,7 +11,7 @@ from hjtorch.optim._bounds import Box, bounded_step
 from hjtorch.optim._factor import FEW
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import wide
-from hjtorch.optim._systems import System
+from hjtorch.optim._systems import FactoredSystem, System
 
 ARMIJO = 1e-4
 SIZES = [1, 0.5, *(0.25**k for k in range(1, 24))]
@@ -26,6 +26,9 @@ LONGER, LONGEST = 1.1, 8  # After so many times the foreseen fall, sizes up to t
 NOISE = 4  # times its usual error, by which the loss must fall
 THROWN = 30  # times its own size, by which a parameter moves only if the loss needs it
 TRUSTED = 0.75  # the share of the foreseen fall that a move beyond a parameter's own size must give
+SETTLED = 0.1  # A step that leaves this share of the loss may be near a minimum, and is refined.
+REFINEMENTS = 6
+CONTRACTION = 0.02  # of the foreseen fall from one refinement to the next, without which they end
 
 
 class Found(NamedTuple):
@@ -114,6 +117,8 @@ class Search:
                 if size == rate == 1 and ratio > LONGER and damping:
                     trial, size = self._extend(trial)
                 trial = self._withhold(trial)
+                if size == rate == 1 and abs(1 - ratio) < ACCURATE and trial.value > SETTLED * self.loss:
+                    trial = self._refine(trial, descent)
                 return Found(
                     self._weights(trial.step), trial.value, size, damping, damping * factor, accurate
                 )
@@ -136,6 +141,33 @@ class Search:
                 break
             trial, size = Trial(step, value), 2 * size
         return trial, size
+
+    def _refine(self, trial: Trial, descent: float) -> Trial:
+        """Near a minimum of a few parameters, take more steps with this factor and new gradients.
+
+        Each costs a fraction of a whole step, and G has hardly changed if they shrink quickly.
+        """
+        system, step = self.system, trial.step
+        if self.space.size > FEW or not isinstance(system, FactoredSystem):
+            return trial
+        for _ in range(REFINEMENTS):
+            value, gradient = self._value_and_gradient(step)
+            change = self.ranks.agree(system.factor.solve(None, gradient))
+            last, (descent,) = descent, self.ranks.numbers(gradient @ change)
+            if not (value <= trial.value + self.rounding and descent < last):
+                break
+            trial = Trial(step, value)
+            if descent <= SETTLED * system.negligible or descent > CONTRACTION * last:
+                break
+            step = self.room.project(step - change) if self.room else step - change
+        return trial
+
+    def _value_and_gradient(self, step: Tensor) -> tuple[float, Tensor]:
+        weights = self._weights(step)
+        loss, gradient = self.objective.value_and_gradient(weights)
+        if self.decay is not None:
+            loss, gradient = loss + weights @ (self.decay * weights) / 2, gradient + self.decay * weights
+        return self.ranks.numbers(loss)[0], self.cast(gradient)
 
     def _withhold(self, trial: Trial) -> Trial:
         """Undo the moves that throw some of a few parameters away and add little to the fall of the loss."""
@@ -232,11 +264,6 @@ class Search:
         units, before = self.system.units, self.cast(self.gradient)
         moving = newton != 0
 
-        def gradient(step: Tensor) -> Tensor:
-            weights = self._weights(step)
-            g = self.objective.gradient_at(weights)
-            return self.cast(g if self.decay is None else g + self.decay * weights)
-
         def norm(g: Tensor) -> Tensor:
             return (g * units * moving).abs().max()
 
@@ -244,14 +271,16 @@ class Search:
             step = size * newton
             if torch.equal(weights := self._weights(step), self.start):
                 break
-            if self._is_far(step) or not (value := self.value(step)) <= self.loss + self.rounding:
+            if self._is_far(step):
                 continue
-            after = gradient(step)
+            value, after = self._value_and_gradient(step)
+            if not value <= self.loss + self.rounding:
+                continue
             first, last, old, new = self.ranks.numbers(before @ step, after @ step, norm(before), norm(after))
             if not last <= -0.9 * first:
                 continue
             if new > old / 2:  # The gradients may be rounding errors, and then they do not lie on a line.
-                (error,) = self.ranks.numbers(norm(gradient(step / 2) - (before + after) / 2))
+                (error,) = self.ranks.numbers(norm(self._value_and_gradient(step / 2)[1] - (before + after) / 2))
                 if not (error < 0.1 * old and abs(last - first) > 0.01 * min(self.rates) * abs(first)):
                     continue
             return Found(weights, value, size, damping, damping / (size if size < 1 else FALL[0]))

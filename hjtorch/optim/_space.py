@@ -1,18 +1,21 @@
 """Lists of tensors seen as flat vectors: the trainable parameters, and the outputs of a model."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hjtorch._torch_private import copy_all
+from hjtorch._torch_private import copy_all, flatten_all, transforms_active, unflatten_all
 from hjtorch.optim._graph import Tensors
 
 Operator = Callable[[Tensor], Tensor]
 State = dict[str, Any]
 Preconditioner = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_PLAIN = {torch.float32}, {torch.float64}
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -21,8 +24,6 @@ def wide(tensor: Tensor) -> Tensor:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    if tensor.is_sparse:
-        tensor = tensor.to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -31,13 +32,16 @@ class Vectors:
 
     def __init__(self, examples: Sequence[Tensor]) -> None:
         self.examples = examples
-        self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in examples]
-        self.sizes = [x.numel() * (1 + x.is_complex()) for x in examples]
+        self.shapes = [tuple(x.shape) for x in examples]
+        self.dtypes, self.device = {x.dtype for x in examples}, examples[0].device
+        self.dtype = examples[0].dtype
+        self.uniform = self.dtypes in _PLAIN and len({x.device for x in examples}) == 1
+        if not self.uniform:
+            self.shapes = [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in examples]
+            self.dtypes = {dtype.to_real() for dtype in self.dtypes}
+            self.dtype = reduce(torch.promote_types, self.dtypes, torch.float32)
+        self.sizes = list(map(math.prod, self.shapes))
         self.size = sum(self.sizes)
-        self.dtypes = {x.dtype.to_real() for x in examples}
-        self.dtype = reduce(torch.promote_types, self.dtypes, torch.float32)
-        self.device = examples[0].device
-        self.uniform = all(x.dtype == self.dtype and x.device == self.device for x in examples)
 
     @property
     def epsilon(self) -> float:
@@ -46,14 +50,23 @@ class Vectors:
 
     def join(self, tensors: Tensors) -> Tensor:
         """A new flat vector, in which None counts as zeros."""
-        pairs = zip(self.examples, tensors, strict=True)
-        parts = [_real(x.new_zeros(x.shape) if t is None else t).flatten() for x, t in pairs]
-        return torch.cat(parts if self.uniform else [t.to(self.device, self.dtype) for t in parts])
+        parts = [
+            x.new_zeros(x.shape) if t is None else t.to_dense() if t.is_sparse else t
+            for x, t in zip(self.examples, tensors, strict=True)
+        ]
+        if not self.uniform:
+            parts = [_real(t).to(self.device, self.dtype) for t in parts]
+        if len(parts) == 1:
+            return parts[0].flatten().clone()
+        return torch.cat([t.flatten() for t in parts]) if transforms_active() else flatten_all(parts)
 
     def views(self, vector: Tensor) -> list[Tensor]:
         """Views of a flat vector, one for each tensor."""
-        parts = zip(vector.split_with_sizes(self.sizes), self.shapes, strict=True)
-        return [v if len(shape) == 1 else v.view(shape) for v, shape in parts]
+        if len(self.shapes) == 1:
+            return [vector if len(self.shapes[0]) == 1 else vector.view(self.shapes[0])]
+        if self.uniform and all(self.sizes) and not transforms_active():
+            return list(unflatten_all(vector, self.examples))
+        return [v.view(s) for v, s in zip(vector.split_with_sizes(self.sizes), self.shapes, strict=True)]
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """The inverse of `join`: each tensor in its own dtype and on its own device."""
@@ -84,6 +97,8 @@ class Space(Vectors):
         self.params: list[Tensor] = [p for p, _ in pairs]
         self.groups = [group for _, group in pairs]
         self.data = [p.data for p in self.params]
+        self._infinite: Tensor | None = None  # the parameters, if the first `read` found some infinite
+        self._was_read = False
         super().__init__(self.data or [p for group in groups for p in group["params"]])
 
     def adopt(self, state: State) -> State:
@@ -97,14 +112,13 @@ class Space(Vectors):
         """Each parameter's value of a group option."""
         return [float(group[name]) for group in self.groups]
 
-    @cached_property
-    def _infinite(self) -> Tensor | None:
-        """The parameters, if some are infinite, like an ignored neuron's offset. Those stay as they are."""
-        vector = self.join(self.data)
-        return vector if vector.isinf().any() else None
-
     def read(self) -> Tensor:
+        """An infinite parameter, like an ignored neuron's offset, is read as 0 and stays as it is."""
         vector = self.join(self.data)
+        if not self._was_read:
+            self._was_read = True
+            if not math.isfinite(vector.sum().item()) and vector.isinf().any():
+                self._infinite = vector.clone()
         return vector if self._infinite is None else vector.masked_fill_(self._infinite.isinf(), 0)
 
     def write(self, vector: Tensor) -> None:

@@ -241,6 +241,11 @@ class _Search:
 
     def _is_penalty(self, edge: Edge, upstream: Tensor, term: Function) -> bool:
         """Whether the term is a sum of squares of single weights, as in ‖w − w₀‖², and so needs no cut."""
+        inputs = term.inputs
+        for _ in range(LOOKAHEAD):
+            inputs = [below for top in inputs if self.below[top[0]] for below in self._inputs(top)]
+        if inputs or not term.square:
+            return False
         pending, leaves = [*term.slopes.items()], []
         for _ in range(LOOKAHEAD):
             leaves += [top for top, _ in pending if not self.below[top[0]]]
@@ -248,8 +253,6 @@ class _Search:
             if not all(step.linear for step in steps):
                 return False
             pending = [item for step in steps for item in step.slopes.items()]
-        if pending or not term.square:
-            return False
         whole = Function(edge, upstream, list(dict.fromkeys(leaves)))
         return whole.square and whole.diagonal_in_any_units
 
