@@ -127,7 +127,8 @@ class Evaluator:
 
     def __init__(self, space: Space, cache: Cache) -> None:
         self.cache, self.params = cache, space.params
-        self.replay = Replay({p.device for p in space.params})
+        self.replay = Replay()
+        self.repeats = True  # False if the step is known to call each closure once
         self.called: list[Sequence[Closure]] = []
         self.intercepted: set[int] = set()  # the ids of the closures whose calls must be changed
         self.special: set[int] = set()  # the ids of the traits whose closures later steps must intercept too
@@ -150,6 +151,8 @@ class Evaluator:
     def map(self, closures: Sequence[Closure], use: Callable[[int, Evaluation], T]) -> list[T]:
         """use(i, closure()) for each closure. A graph that `use` does not keep is freed before the next."""
         first = not any(closures is earlier for earlier in self.called)
+        if self.passes == 0 and self.repeats:
+            self.replay.add_global_generators({p.device for p in self.params})
         if self.passes == 1:
             self.replay.keep()
         if self.passes:

@@ -294,7 +294,9 @@ class NewtonStep(Step):
             system.options["stall"] = STALL * self.automatic
         system.units = _units.own_units(lengths, search.origin)
         system.least_damping = self.floor
-        if (found := search.run(system, self.space.epsilon)).weights is None:
+        if (found := search.run(system, self.space.epsilon)).weights is None and not (
+            search.exhausted and system.negligible
+        ):
             system.bends = False
             found = search.run(system, self.space.size)
         stationary = not search.contradicts_the_gradient

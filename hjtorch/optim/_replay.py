@@ -53,7 +53,7 @@ class Replay:
     first left them. `finish` puts them there, and `rewind` undoes the step.
     """
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self) -> None:
         self.sources: list[Source] = []
         self.before: list[Any] = []
         self.after: list[Any] = []
@@ -63,6 +63,8 @@ class Replay:
         self.slots: list[tuple[nn.Module, str]] = []
         self.buffers_before: list[tuple[Tensor, Tensor]] = []  # the buffer, and a copy of its value
         self.buffers_after: list[tuple[Tensor, Tensor]] = []
+
+    def add_global_generators(self, devices: Iterable[torch.device]) -> None:
         self._add_source(torch.get_rng_state, torch.set_rng_state)
         self._add_source(random.getstate, random.setstate)
         self._add_source(np.random.get_state, np.random.set_state)
@@ -129,12 +131,11 @@ class Replay:
 
     def undo_statistics(self) -> None:
         """Put them back as they were before the step."""
-        for i in self.statistics():
-            buffer, value = self.buffers_before[i]
-            module, name = self.slots[i]
-            members(module)[1][name].data.copy_(value)
-            if self.after:
-                self.buffers_after[i] = buffer, value
+        if slots := self.statistics():
+            buffers = [members(module)[1][name].data for module, name in (self.slots[i] for i in slots)]
+            copy_all(buffers, [self.buffers_before[i][1] for i in slots])
+        for i in slots if self.after else ():
+            self.buffers_after[i] = self.buffers_before[i]
 
     def keep_new_draws(self) -> None:
         """After the curvature closure's: a source that it alone draws from must advance too."""

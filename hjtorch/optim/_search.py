@@ -1,6 +1,7 @@
 """Step control in a full batch: from the Newton system to weights with a lower loss, and the next damping."""
 
 import math
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Search:
 
     Attributes:
         mean_curvature: δᵀG δ / ‖δ / units‖² for the last run's direction δ.
+        exhausted: whether the last run foresaw no fall worth a step, so that a larger λ would not either.
         rounding: the least fall of the loss that can be trusted.
         rises: for the last run's straight steps, the change of the loss over the fall that its slope
             promised.
@@ -76,7 +78,8 @@ class Search:
         self.origin = self.cast(self.start)
         self.room = self.box and Box(*(self.cast(side) - self.origin for side in self.box))
         newton, descent, curvature, damping = self._direction(damping)
-        if not descent > system.negligible:
+        self.exhausted = not descent > system.negligible
+        if self.exhausted:
             return Found(None, self.loss, 0.0, damping, damping)
 
         def foreseen(size: float) -> float:
@@ -118,7 +121,7 @@ class Search:
                 if size == rate == 1 and ratio > LONGER and damping:
                     trial, size = self._extend(trial)
                 trial = self._withhold(trial)
-                if size == rate == 1 and abs(1 - ratio) < ACCURATE and trial.value > SETTLED * self.loss:
+                if accurate and size == rate == 1 and trial.value > SETTLED * self.loss:
                     trial = self._refine(trial, descent)
                 return Found(
                     self._weights(trial.step), trial.value, size, damping, damping * factor, accurate
@@ -190,7 +193,12 @@ class Search:
         return bool(self.ranks.numbers(self._beyond_size(step).any())[0])
 
     def _beyond_size(self, step: Tensor) -> Tensor:
-        return (step.abs() > self.origin.abs()) & (self.origin != 0)
+        return step.abs() > self._sizes
+
+    @cached_property
+    def _sizes(self) -> Tensor:
+        """A parameter that is 0 has no size to go beyond."""
+        return self.origin.abs().masked_fill_(self.origin.logical_not(), math.inf)
 
     @property
     def contradicts_the_gradient(self) -> bool:
@@ -231,7 +239,7 @@ class Search:
 
     def value(self, step: Tensor, slopes: bool = False) -> float:
         weights = self._weights(step)
-        if not weights.isfinite().all():
+        if not math.isfinite(weights.sum().item()) and not weights.isfinite().all():
             return math.inf
         loss = self.objective.value(weights, slopes)
         if self.decay is not None:

@@ -37,6 +37,9 @@ class StochasticStep(Step):
         update = batches >= schedule.batches(step, shared.get("cost", 0))
         unknown = every != 0 and "curvature" not in shared  # Bounds may have blocked every update so far.
         measure = update and (unknown or schedule.measures_curvature(updates))
+        gap, most = schedule.statistics(step)
+        inspects = objective.new_closure or self.ranks.count > 1  # Another rank's closure may be new.
+        objective.evaluator.repeats = measure or inspects or (averaging and step % gap == 0)
 
         weights = start + self._read("lead") if averaging else start
         if self.box:
@@ -59,7 +62,6 @@ class StochasticStep(Step):
                 return report
         shared.update(step=step, updates=updates - (not update), batches=0 if update else batches)
         if averaging:
-            gap, most = schedule.statistics(step)
             if step % gap:
                 objective.evaluator.replay.undo_statistics()
             else:
