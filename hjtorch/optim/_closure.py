@@ -48,10 +48,11 @@ def _code(closure: Closure) -> object:
 
 
 class Cache:
-    """The `Traits` of an optimiser's closures, and the layouts of their Jacobians."""
+    """The `Traits` of an optimiser's closures, the layouts of their Jacobians, and its `Space`."""
 
     def __init__(self) -> None:
         self._traits: dict[object, Traits] = {}
+        self.space: Space | None = None  # of the last step
         self.layouts: dict[int, Any] = {}  # by the closure's place in the list
 
     def traits(self, closure: Closure) -> Traits:

@@ -57,8 +57,11 @@ class Edits:
                 'w = v / v.norm(), or give a group {"params": [w], "bounds": (lower, upper)}.'
             )
 
-    def record(self, space: Space, start: Tensor) -> None:
-        """After a step that did not raise."""
+    def record(self, space: Space, start: Tensor, moved: bool) -> None:
+        """After a step that did not raise. If it has not `moved`, no edit can undo it."""
+        if not moved:
+            self.before = self.after = None
+            return
         self.before, self.after = start, space.read()
         if self.held is not None:
             nudge = (space.epsilon * start.abs()).clamp_min(max(torch.finfo(d).tiny for d in space.dtypes))

@@ -219,7 +219,9 @@ class HessianFree(torch.optim.Optimizer):
         """
         closures = _as_list("closure", closure)
         others = closures if curvature_closure is None else _as_list("curvature_closure", curvature_closure)
-        space = Space(self.param_groups)
+        space = self._cache.space
+        if space is None or not space.describes(self.param_groups):
+            space = self._cache.space = Space(self.param_groups)
         objective = Objective(closures, others, Ranks(self.process_group, space), self._cache, self._outside)
         if not space.params:
             loss = objective.idle()
@@ -231,7 +233,7 @@ class HessianFree(torch.optim.Optimizer):
         settings = self.param_groups[0] | {"preconditioner": self.preconditioner}
         regime = StochasticStep if settings["stochastic"] else NewtonStep
         states = [space.adopt(self.state.get(p, {})) for p in space.params]
-        start, evaluator = space.read(), objective.evaluator
+        start, evaluator = space.start(), objective.evaluator
         box = self._edits.box(space, start)
         step = regime(objective, settings, self.state.get(first, {}).get("shared", {}), states, box)
         try:
@@ -253,7 +255,7 @@ class HessianFree(torch.optim.Optimizer):
         else:
             evaluator.finish()
             self.state[first] = self.state[first] | {"shared": step.shared}
-            self._edits.record(space, start)
+            self._edits.record(space, start, moved=not report.collected or box is not None)
             torch.autograd.graph.increment_version(space.params)
         self.last_step = replace(
             report,

@@ -23,8 +23,8 @@ from hjtorch.optim._systems import FactoredSystem, IterativeSystem, System
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
 STALL = 0.7
-# A stalled solve does not feel a λ far below the curvature along its step, so success says nothing about it.
-STALLED_DAMPING = 0.04  # the least λ after such a solve, as a fraction of that curvature
+# A stalled solve does not feel a λ far below the curvature along its step, so λ may have fallen too far.
+STALLED_DAMPING = 0.15  # of that curvature: the least λ once the quadratic model proves inaccurate
 JUMP = 1000  # such a rise of ‖g‖ means new data, for which λ may have decayed too far
 SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factors on
 REFRESH = 3  # steps between their updates
@@ -258,7 +258,7 @@ class NewtonStep(Step):
             last = system.solutions[-1]
             if last.exit == "negative curvature":
                 shared["indefinite"], damping = True, max(damping, found.damping - last.lowest)
-            if last.exit == "stalled" and self.root is None and found.damping:
+            if last.exit == "stalled" and self.root is None and found.damping and not found.foreseen:
                 damping = max(damping, STALLED_DAMPING * mean_curvature)
             if self.floor and len(last.directions):  # Each has a curvature of 1.
                 (shortest,) = self.ranks.numbers(last.directions.square().sum(1).min())
@@ -294,9 +294,7 @@ class NewtonStep(Step):
             system.options["stall"] = STALL * self.automatic
         system.units = _units.own_units(lengths, search.origin)
         system.least_damping = self.floor
-        if (found := search.run(system, self.space.epsilon)).weights is None and not (
-            search.exhausted and system.negligible
-        ):
+        if (found := search.run(system, self.space.epsilon)).weights is None:
             system.bends = False
             found = search.run(system, self.space.size)
         stationary = not search.contradicts_the_gradient

@@ -52,7 +52,6 @@ class Search:
 
     Attributes:
         mean_curvature: δᵀG δ / ‖δ / units‖² for the last run's direction δ.
-        exhausted: whether the last run foresaw no fall worth a step, so that a larger λ would not either.
         rounding: the least fall of the loss that can be trusted.
         rises: for the last run's straight steps, the change of the loss over the fall that its slope
             promised.
@@ -78,8 +77,7 @@ class Search:
         self.origin = self.cast(self.start)
         self.room = self.box and Box(*(self.cast(side) - self.origin for side in self.box))
         newton, descent, curvature, damping = self._direction(damping)
-        self.exhausted = not descent > system.negligible
-        if self.exhausted:
+        if not descent > system.negligible:
             return Found(None, self.loss, 0.0, damping, damping)
 
         def foreseen(size: float) -> float:

@@ -89,17 +89,35 @@ class Vectors:
         return torch.randn(self.size, generator=generator, dtype=self.dtype, device=self.device)
 
 
+def _trained(groups: list[dict[str, Any]]) -> list[tuple[Tensor, dict[str, Any]]]:
+    return [(p, g) for g in groups if g["lr"] > 0 for p in g["params"] if p.requires_grad and p.numel()]
+
+
 class Space(Vectors):
-    """The parameters that a step trains. If there are none, `params` is empty and the rest means nothing."""
+    """The parameters that a step trains. If there are none, `params` is empty and the rest means nothing.
+
+    Attributes:
+        joined: by a key of the parameters' states, the flat vector last stored there and its views.
+    """
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
-        pairs = [(p, g) for g in groups if g["lr"] > 0 for p in g["params"] if p.requires_grad and p.numel()]
+        pairs = _trained(groups)
         self.params: list[Tensor] = [p for p, _ in pairs]
         self.groups = [group for _, group in pairs]
         self.data = [p.data for p in self.params]
-        self._infinite: Tensor | None = None  # the parameters, if the first `read` found some infinite
-        self._was_read = False
         super().__init__(self.data or [p for group in groups for p in group["params"]])
+        contiguous = self.uniform and all(x.is_contiguous() for x in self.data)
+        self._flat = [x.view(-1) for x in self.data] if contiguous else None
+        self._infinite: Tensor | None = None  # the parameters at the step's start, if some are infinite
+        self.joined: dict[str, tuple[Tensor, list[Tensor]]] = {}
+
+    def describes(self, groups: list[dict[str, Any]]) -> bool:
+        """Whether the same parameters are still trained, in the same memory, so that this can serve again."""
+        pairs = _trained(groups)
+        return 0 < len(pairs) == len(self.params) and all(
+            p is q and g is h and p.is_set_to(x)
+            for (p, g), q, h, x in zip(pairs, self.params, self.groups, self.data, strict=True)
+        )
 
     def adopt(self, state: State) -> State:
         """A parameter's state in this space's dtype and device, which differ after `model.to()` or a load."""
@@ -112,20 +130,27 @@ class Space(Vectors):
         """Each parameter's value of a group option."""
         return [float(group[name]) for group in self.groups]
 
+    def start(self) -> Tensor:
+        """A step's first `read`. An infinite parameter, like an ignored neuron's offset, stays as it is."""
+        self._infinite = None
+        vector = self.read()
+        if math.isfinite(vector.sum().item()) or not vector.isinf().any():
+            return vector
+        self._infinite = vector
+        return self.read()
+
     def read(self) -> Tensor:
-        """An infinite parameter, like an ignored neuron's offset, is read as 0 and stays as it is."""
-        vector = self.join(self.data)
-        if not self._was_read:
-            self._was_read = True
-            if not math.isfinite(vector.sum().item()) and vector.isinf().any():
-                self._infinite = vector.clone()
+        vector = torch.cat(self._flat) if self._flat else self.join(self.data)
         return vector if self._infinite is None else vector.masked_fill_(self._infinite.isinf(), 0)
 
     def write(self, vector: Tensor) -> None:
         """Set the parameters unseen by autograd, so a graph stays usable once its values are written back."""
         if self._infinite is not None:
             vector = self._infinite.where(self._infinite.isinf(), vector)
-        copy_all(self.data, self.split(vector))
+        if self._flat:
+            torch.split_with_sizes_copy(vector.to(self.device, self.dtype), self.sizes, out=self._flat)
+        else:
+            copy_all(self.data, self.split(vector))
 
     def operator(self, preconditioner: Preconditioner) -> Operator:
         """A user's preconditioner, acting on flat vectors."""

@@ -1,5 +1,6 @@
 """What a step of either regime starts from."""
 
+from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +25,13 @@ class Step:
         self.settings, self.shared, self.states, self.box = settings, dict(shared), states, box
 
     def _read(self, key: str) -> Tensor:
-        """One entry of every parameter's state, as a flat vector with zeros where it is missing."""
-        return self.space.join([state.get(key) for state in self.states])
+        """One entry of every parameter's state, as a flat vector with zeros where it is missing.
+
+        It may share the state's memory, so it must not be changed.
+        """
+        parts, joined = [state.get(key) for state in self.states], self.space.joined.get(key)
+        return joined[0] if joined and all(map(is_, parts, joined[1])) else self.space.join(parts)
 
     def _write(self, key: str, vector: Tensor) -> None:
-        self.states = [s | {key: v} for s, v in zip(self.states, self.space.views(vector), strict=True)]
+        self.space.joined[key] = vector, (views := self.space.views(vector))
+        self.states = [state | {key: view} for state, view in zip(self.states, views, strict=True)]

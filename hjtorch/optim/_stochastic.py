@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.optim import _soap
-from hjtorch.optim._report import PreconditionerName, StepReport
+from hjtorch.optim._report import PreconditionerName, Status, StepReport
 from hjtorch.optim._schedule import FixedSchedule, GrowingSchedule, counting_work, relative_cost
 from hjtorch.optim._step import Step
 
@@ -48,12 +48,11 @@ class StochasticStep(Step):
             space.write(weights)
         loss, gradient, used = self._evaluate(weights, measure)
         value, norm = self.ranks.numbers(loss, torch.linalg.vector_norm(gradient))
-        report = StepReport("ok", value, norm, collected=batches - 1)
-        if not math.isfinite(value + norm):
-            return replace(report, status="not finite")
-        if norm == 0:
-            return replace(report, status="converged")
+        if norm == 0 or not math.isfinite(value + norm):
+            status: Status = "converged" if math.isfinite(value + norm) else "not finite"
+            return StepReport(status, value, norm, collected=batches - 1)
 
+        report = StepReport("ok", value, norm, collected=batches - update)
         gradient, used = self._collect(gradient, used, batches, keep=not update)
         end = start
         if update:
@@ -74,7 +73,7 @@ class StochasticStep(Step):
             end = average
         if end is not weights:
             space.write(end)
-        return replace(report, collected=shared["batches"])
+        return replace(report, collected=0) if update else report
 
     def _evaluate(self, weights: Tensor, measure: bool) -> tuple[Tensor, Tensor, list[bool]]:
         """The loss, its gradient, and which parameters have one. The first step also notes the cost."""
@@ -93,12 +92,14 @@ class StochasticStep(Step):
     ) -> tuple[Tensor, list[bool]]:
         """The mean gradient of the `count` batches since the last update, and which parameters have one."""
         if count > 1:
-            gradient = self._read("gradient").lerp_(gradient, 1 / count)
+            gradient.lerp_(self._read("gradient"), 1 - 1 / count)
             used = [u or "gradient" in state for u, state in zip(used, self.states, strict=True)]
         if keep:
-            parts = zip(self.states, self.space.views(gradient), used, strict=True)
-            self.states = [state | {"gradient": g} if u else state for state, g, u in parts]
+            earlier = self.states
+            self._write("gradient", gradient)
+            self.states = [new if u else old for old, new, u in zip(earlier, self.states, used, strict=True)]
         elif count > 1:
+            self.space.joined.pop("gradient", None)
             self.states = [{key: x for key, x in state.items() if key != "gradient"} for state in self.states]
         return gradient, used
 
