@@ -23,8 +23,6 @@ from hjtorch.optim._systems import FactoredSystem, IterativeSystem, System
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
 STALL = 0.7
-# A stalled solve does not feel a λ far below the curvature along its step, so λ may have fallen too far.
-STALLED_DAMPING = 0.15  # of that curvature: the least λ once the quadratic model proves inaccurate
 JUMP = 1000  # such a rise of ‖g‖ means new data, for which λ may have decayed too far
 SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factors on
 REFRESH = 3  # steps between their updates
@@ -76,7 +74,7 @@ class NewtonStep(Step):
         if not self._finite(system):
             return replace(self._describe(system), status="not finite")
         shared["gradient_norm"], damping = norm, found.damping
-        self._remember(system, found, search.mean_curvature)
+        self._remember(system, found)
         if found.weights is None:
             found, stationary = self._retry_in_own_units(search, system)
             if found.weights is None:
@@ -252,14 +250,12 @@ class NewtonStep(Step):
             s.exit != "not finite" for s in system.solutions
         )
 
-    def _remember(self, system: System, found: Found, mean_curvature: float) -> None:
+    def _remember(self, system: System, found: Found) -> None:
         shared, damping = self.shared, found.next_damping
         if isinstance(system, IterativeSystem):
             last = system.solutions[-1]
             if last.exit == "negative curvature":
                 shared["indefinite"], damping = True, max(damping, found.damping - last.lowest)
-            if last.exit == "stalled" and self.root is None and found.damping and not found.foreseen:
-                damping = max(damping, STALLED_DAMPING * mean_curvature)
             if self.floor and len(last.directions):  # Each has a curvature of 1.
                 (shortest,) = self.ranks.numbers(last.directions.square().sum(1).min())
                 largest = 1 / (shortest or math.inf) - found.damping

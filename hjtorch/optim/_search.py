@@ -51,7 +51,6 @@ class Search:
     """Tries steps from the objective's start, where the loss with its weight decay is `loss`.
 
     Attributes:
-        mean_curvature: δᵀG δ / ‖δ / units‖² for the last run's direction δ.
         rounding: the least fall of the loss that can be trusted.
         rises: for the last run's straight steps, the change of the loss over the fall that its slope
             promised.
@@ -225,7 +224,6 @@ class Search:
                 or damping <= system.least_damping
             ):
                 break
-        self.mean_curvature = curvature / square if square else 0.0
         return step, descent, min(max(curvature, 0), descent), damping
 
     def _weights(self, step: Tensor) -> Tensor:
