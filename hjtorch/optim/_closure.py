@@ -1,7 +1,7 @@
 """Calling the user's closures, in any of their styles."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +23,7 @@ EXAMPLE = """
     def closure():
         outputs = model(x)
         return loss_function(outputs, y), outputs  # or the loss alone"""
+_NOTHING = nullcontext()
 _OF_A_DIFFERENCE = {F.mse_loss, F.huber_loss, F.smooth_l1_loss}
 _CONVOLUTIONS = {getattr(F, f"conv{name}{n}d") for name in ("", "_transpose") for n in (1, 2, 3)}
 
@@ -176,13 +177,12 @@ class Evaluator:
         interceptor = _Interceptor(self.replay, traits, self.params)
         intercept = traits.needs_interception if first else id(closure) in self.intercepted
         # Gradients are on even for a mere value: the closure may differentiate, as a PINN's does.
-        with torch.enable_grad(), ExitStack() as stack:
-            if self.autocast:
-                stack.enter_context(torch.autocast(self.device_type, self.autocast))
-            if first:
-                stack.enter_context(self.replay.finding_modules())
-            if intercept:
-                stack.enter_context(interceptor)
+        with (
+            torch.set_grad_enabled(True),
+            torch.autocast(self.device_type, self.autocast) if self.autocast else _NOTHING,
+            self.replay.finding_modules() if first else _NOTHING,
+            interceptor if intercept else _NOTHING,
+        ):
             evaluation = _parse(closure(), interceptor)
         if interceptor.changed_a_call:
             self.intercepted.add(id(closure))

@@ -54,7 +54,7 @@ class NewtonStep(Step):
             loss, gradient = loss + start @ (self.decay * start) / 2, gradient + self.decay * start
         self.start, self.gradient = start, gradient
         free = gradient * ~self.box.blocks(start, -gradient) if self.box else gradient
-        value, norm = self.ranks.numbers(wide(loss), wide(free).norm())
+        value, norm = self.ranks.numbers(wide(loss), torch.linalg.vector_norm(wide(free)))
         report = StepReport("ok", value, norm, new_loss=value)
         if not math.isfinite(value + norm):
             return replace(report, status="not finite")
@@ -72,20 +72,21 @@ class NewtonStep(Step):
                 break
             objective.differences = True  # The second derivative of ‖w‖ at 0 is NaN, for example.
         if not self._finite(system):
-            return replace(self._describe(system), status="not finite")
+            return self._describe(system, status="not finite")
         shared["gradient_norm"], damping = norm, found.damping
         self._remember(system, found)
         if found.weights is None:
             found, stationary = self._retry_in_own_units(search, system)
             if found.weights is None:
                 shared.update({"stationary": [value, norm]} if stationary else {"damping": 100 * damping})
-                status: Any = "converged" if stationary else "line search failed"
-                return replace(self._describe(system), status=status, damping=damping)
+                status = "converged" if stationary else "line search failed"
+                return self._describe(system, status=status, damping=damping)
+        if search.stationary:
+            shared["stationary"] = search.stationary
         space.write(found.weights)
-        self._write("last_step", found.weights - start)
-        return replace(
-            self._describe(system), new_loss=found.value, step_size=found.size, damping=found.damping
-        )
+        if space.size > FEW or not self.root:
+            self._write("last_step", found.weights - start)
+        return self._describe(system, new_loss=found.value, step_size=found.size, damping=found.damping)
 
     def _system(self) -> System:
         self.root = root = self._root() if self.automatic else None
@@ -306,8 +307,8 @@ class NewtonStep(Step):
             self._write("units", units.to(self.start))
         return found, stationary
 
-    def _describe(self, system: System) -> StepReport:
-        report = replace(self.report, preconditioner=self.root.kind if self.root else None)
+    def _describe(self, system: System, **outcome: Any) -> StepReport:
+        report = replace(self.report, preconditioner=self.root.kind if self.root else None, **outcome)
         if not isinstance(system, IterativeSystem):
             return report
         if self.root is None and self.settings["preconditioner"] is not None:

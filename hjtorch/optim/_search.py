@@ -54,6 +54,7 @@ class Search:
         rounding: the least fall of the loss that can be trusted.
         rises: for the last run's straight steps, the change of the loss over the fall that its slope
             promised.
+        stationary: the loss and the gradient's norm where the step ends, if that was shown to be stationary.
     """
 
     def __init__(
@@ -62,11 +63,12 @@ class Search:
         self.objective, self.ranks, self.space = objective, objective.ranks, objective.space
         self.start, self.loss, self.gradient = objective.weights, loss, gradient
         self.decay, self.box = decay, box
-        (jitter,) = self.ranks.numbers((gradient * self.start).abs().sum())
+        (jitter,) = self.ranks.numbers(torch.linalg.vector_norm(gradient * self.start, 1))
         epsilon = max(self.space.epsilon, torch.finfo(objective.loss.dtype).eps)
         tiny = torch.finfo(self.space.dtype).tiny
         self.rounding = 10 * (epsilon * abs(loss) + self.space.epsilon * jitter) + tiny
         self.rates = self.space.option("lr")
+        self.stationary: list[float] | None = None
 
     def run(self, system: System, damping: float) -> Found:
         """Shorten the step until the loss falls enough (Armijo), and adapt λ to how easily it did."""
@@ -97,14 +99,17 @@ class Search:
                 return Found(None, self.loss, 0.0, damping, damping)
             return self._by_gradients(rate * newton, damping)
 
-        bend = torch.zeros_like(newton)  # the correction that a step of size 1 is expected to need
+        bent: tuple[Tensor, float] | None = None  # the last bent step that failed, and its size
         for i, size in enumerate(SIZES):
             if i and foreseen(size * rate) <= self.rounding:
                 break
-            straight, goal = size * rate * newton, self.loss - GOAL * foreseen(size * rate)
+            straight = newton if size * rate == 1 else size * rate * newton
             if system.bends and i < BENT_SIZES and rate <= 1:
-                trial = self._bend(straight, straight + size**2 * bend, size * rate, goal)
-                bend = (trial.step - straight) / size**2
+                first = straight
+                if bent:  # The correction shrinks with the square of the size.
+                    first = straight + (size / bent[1]) ** 2 * (bent[0] - bent[1] * rate * newton)
+                trial = self._bend(straight, first, size * rate, self.loss - GOAL * foreseen(size * rate))
+                bent = trial.step, size
             else:
                 trial = Trial(straight, self.value(straight))
                 if trial.value != self.loss and size * rate * descent > 10 * self.rounding:
@@ -158,7 +163,11 @@ class Search:
             if not (value <= trial.value + self.rounding and descent < last):
                 break
             trial = Trial(step, value)
-            if descent <= SETTLED * system.negligible or descent > CONTRACTION * last:
+            if descent <= SETTLED * system.negligible:
+                if not (self.box or self._is_far(step)) and system.nearly_undamped:
+                    self.stationary = [value, *self.ranks.numbers(gradient.norm())]
+                break
+            if descent > CONTRACTION * last:
                 break
             step = self.room.project(step - change) if self.room else step - change
         return trial
@@ -172,9 +181,9 @@ class Search:
 
     def _withhold(self, trial: Trial) -> Trial:
         """Undo the moves that throw some of a few parameters away and add little to the fall of the loss."""
-        if not self._is_far(trial.step / THROWN):
+        if not self._is_far(trial.step, THROWN):
             return trial
-        thrown = self._beyond_size(trial.step / THROWN)
+        thrown = trial.step.abs() > THROWN * self._sizes
         enough = self.loss - GOAL * (self.loss - trial.value)
         if (value := self.value(step := trial.step * ~thrown)) <= enough:
             return Trial(step, value)
@@ -183,14 +192,11 @@ class Search:
                 trial = Trial(step, value)
         return trial
 
-    def _is_far(self, step: Tensor) -> bool:
-        """Whether it moves one of a few parameters by over its size, perhaps to where it has no effect."""
+    def _is_far(self, step: Tensor, times: float = 1) -> bool:
+        """Whether it moves one of a few parameters by over `times` its size, perhaps to a plateau."""
         if self.space.size > FEW:
             return False
-        return bool(self.ranks.numbers(self._beyond_size(step).any())[0])
-
-    def _beyond_size(self, step: Tensor) -> Tensor:
-        return step.abs() > self._sizes
+        return self.ranks.numbers(torch.linalg.vector_norm(step / self._sizes, math.inf))[0] > times
 
     @cached_property
     def _sizes(self) -> Tensor:
@@ -214,7 +220,9 @@ class Search:
             step = ranks.agree(
                 bounded_step(system, damping, self.room, ranks) if self.room else system.solve(damping)
             )
-            descent, square = ranks.numbers(-(system.gradient @ step), (step / system.units).square().sum())
+            scaled = step / system.units
+            slope, square = ranks.numbers(system.gradient @ step, scaled @ scaled)
+            descent = -slope
             curvature = (
                 ranks.numbers(step @ system.product(step))[0] if self.room else descent - damping * square
             )
@@ -286,7 +294,8 @@ class Search:
             if not last <= -0.9 * first:
                 continue
             if new > old / 2:  # The gradients may be rounding errors, and then they do not lie on a line.
-                (error,) = self.ranks.numbers(norm(self._value_and_gradient(step / 2)[1] - (before + after) / 2))
+                middle = self._value_and_gradient(step / 2)[1]
+                (error,) = self.ranks.numbers(norm(middle - (before + after) / 2))
                 if not (error < 0.1 * old and abs(last - first) > 0.01 * min(self.rates) * abs(first)):
                     continue
             return Found(weights, value, size, damping, damping / (size if size < 1 else FALL[0]))
@@ -298,8 +307,8 @@ def _anderson(points: list[Tensor], errors: list[Tensor]) -> Tensor:
     if len(points) == 1:
         return points[0]
     stack = torch.stack(errors)
-    stack /= stack.abs().max()
+    stack /= torch.linalg.vector_norm(stack, math.inf)
     gram = wide(stack @ stack.T)
     gram.diagonal().mul_(1 + 1e-10)
-    weights = torch.linalg.solve_ex(gram, torch.ones_like(gram[0])).result
+    weights = torch.linalg.solve_ex(gram, gram.new_ones(len(points))).result
     return (weights / weights.sum()).to(stack) @ torch.stack(points)

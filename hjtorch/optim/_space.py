@@ -57,7 +57,7 @@ class Vectors:
         if not self.uniform:
             parts = [_real(t).to(self.device, self.dtype) for t in parts]
         if len(parts) == 1:
-            return parts[0].flatten().clone()
+            return parts[0].clone() if parts[0].dim() == 1 else parts[0].flatten().clone()
         return torch.cat([t.flatten() for t in parts]) if transforms_active() else flatten_all(parts)
 
     def views(self, vector: Tensor) -> list[Tensor]:

@@ -68,6 +68,14 @@ class FactoredSystem:
     def product(self, vector: Tensor) -> Tensor:
         return (self.matrix @ vector) @ self.matrix + self.penalty * vector
 
+    @property
+    def nearly_undamped(self) -> bool:
+        """Whether the last solve's damping is known to be below the curvature in every direction."""
+        if not isinstance(self.factor, QRFactor):
+            return False
+        share = (self.shift - self.penalty) @ self.factor.inverse.square().sum(1)
+        return self.objective.ranks.numbers(share)[0] < 0.5
+
     def inverse(self, damping: float, units: Tensor, free: Tensor | None) -> Operator:
         """A preconditioner for CG."""
         self.factor.factorise(
@@ -76,7 +84,7 @@ class FactoredSystem:
         return lambda vector: self.factor.solve(None, wide(vector)).to(vector)
 
     def solve(self, damping: float, step: Tensor | None = None, free: Tensor | None = None) -> Tensor:
-        self.shift = self.penalty + damping / self.units**2
+        self.shift = self.penalty.add(self.units.pow(-2), alpha=damping)
         # With a smaller shift, the Jacobian's rounding errors would throw redundant parameters far away.
         if (
             isinstance(self.factor, QRFactor)

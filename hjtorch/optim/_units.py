@@ -12,6 +12,11 @@ SPREAD = 30  # A network's weights differ by up to this factor for reasons other
 ROUNDS = 6  # of equilibration; each takes the square root of the imbalance
 
 
+def _known(lengths: Tensor) -> Tensor:
+    """Which are finite and positive. None is negative."""
+    return lengths.nan_to_num(0, 0).bool()
+
+
 def network_units(lengths: Tensor, weights: Tensor, spread: float = SPREAD) -> Tensor:
     """1, except for parameters whose length and size agree that they are in other units than the rest.
 
@@ -21,7 +26,7 @@ def network_units(lengths: Tensor, weights: Tensor, spread: float = SPREAD) -> T
     by_length = lengths / lengths.where(lengths.isfinite(), torch.nan).nanmedian()
     by_size = (sizes / sizes.where(sizes > 0, torch.nan).nanmedian()).where(sizes > 0, by_length)
     units = by_size.clamp(by_length.clamp_max(1), by_length.clamp_min(1))
-    return units.where(units.isfinite() & (units > 0) & ((units > spread) | (units < 1 / spread)), 1)
+    return units.where(_known(units) & ((units > spread) | (units < 1 / spread)), 1)
 
 
 def first_units(lengths: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:
@@ -36,16 +41,12 @@ def first_units(lengths: Tensor, weights: Tensor, gradient: Tensor) -> Tensor:
 
 def later_units(lengths: Tensor, earlier: Tensor, growth: Tensor) -> Tensor:
     """The shortest lengths so far (Moré, 1978). Each may grow as its parameter reaches a new size."""
-    return (
-        (earlier * growth.nan_to_num(1, 1))
-        .minimum(lengths)
-        .where(lengths.isfinite() & (lengths > 0), earlier)
-    )
+    return (earlier * growth.nan_to_num(1, 1)).minimum(lengths).where(_known(lengths), earlier)
 
 
 def own_units(lengths: Tensor, weights: Tensor) -> Tensor:
     """The lengths. A parameter with no curvature has none, and gets its size or 1."""
-    return lengths.where(lengths.isfinite() & (lengths > 0), size_units(weights))
+    return lengths.where(_known(lengths), size_units(weights))
 
 
 def size_units(weights: Tensor) -> Tensor:
