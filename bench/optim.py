@@ -236,7 +236,8 @@ def full_batch(table: Table, name: str, seed: int, budget: float) -> None:
     fastest_peer = budget
     for label, method in methods(PROBLEMS[name]()).items():
         try:
-            run(partial(rosenbrock, 2), method, seed, 0.005)  # imports and first calls
+            for _ in "imports", "first calls":
+                run(partial(rosenbrock, 2), method, seed, 0.05)
             race = run(PROBLEMS[name], method, seed, fastest_peer)
         except (RuntimeError, ValueError) as error:
             if label.startswith("HessianFree"):

@@ -26,6 +26,12 @@ def _add_gram(gram: Tensor, rows: Tensor) -> Tensor:
     return gram
 
 
+def substitute(lower: Tensor, vector: Tensor) -> Tensor:
+    """(L Lᵀ)⁻¹ v. Unlike `torch.cholesky_solve`, it does not copy the factor."""
+    half = torch.linalg.solve_triangular(lower, vector[:, None], upper=False)
+    return torch.linalg.solve_triangular(lower.T, half, upper=True)[:, 0]
+
+
 class Factor:
     """With fewer rows than columns it factors A E⁻¹ Aᵀ + I, the dual form."""
 
@@ -78,20 +84,16 @@ class Factor:
         shift = shift.maximum(EPSILON**2 * self.diagonal)
         return shift.where(shift > 0, 1)
 
-    def _substitute(self, vector: Tensor) -> Tensor:
-        half = torch.linalg.solve_triangular(self.lower, vector[:, None], upper=False)
-        return torch.linalg.solve_triangular(self.lower.T, half, upper=True)[:, 0]
-
     def solve(self, r: Tensor | None, q: Tensor | None) -> Tensor:
         """x. The dual form is far more accurate for the part of the right-hand side that is given as r."""
         a = self.matrix
         if not self.dual:
             b = q if r is None else r @ a if q is None else r @ a + q
             assert b is not None
-            return self._substitute(b if self.free is None else b * self.free)
+            return substitute(self.lower, b if self.free is None else b * self.free)
         y = torch.zeros_like(self.inverse) if q is None else self.inverse * q
         left = -(a @ y) if r is None else r if q is None else r - a @ y
-        return y + self.inverse * (self._substitute(left) @ a)
+        return y + self.inverse * (substitute(self.lower, left) @ a)
 
     def solve_accurately(self, r: Tensor | None, q: Tensor) -> Tensor:
         """x, with a step of iterative refinement in the dual form, whose rounding errors E⁻¹ magnifies."""

@@ -46,17 +46,18 @@ def _direct(edges: Iterable[Edge], space: Space) -> list[int]:
     return [i for i, p in enumerate(space.params) if id(p) in leaves]
 
 
-def locate_terms(evaluation: Evaluation, space: Space, plans: list[Plan]) -> Terms:
+def locate_terms(evaluation: Evaluation, space: Space, plans: list[Plan], squares_only: bool) -> Terms:
     """The terms of the loss: where one of `plans` has them, or else from a search, which adds a plan."""
     roots = [edge_of(evaluation.loss)]
     for plan in plans:
-        if _structure(edges := list(walk(roots, plan.cuts)), evaluation, space) == plan.structure:
+        edges = list(walk(roots, plan.cuts))
+        if (squares_only, _structure(edges, evaluation, space)) == plan.structure:
             break
     else:
-        terms = find_terms(evaluation.loss, evaluation.outputs, space.params)
+        terms = find_terms(evaluation.loss, evaluation.outputs, space.params, squares_only)
         edges, cuts, outer = list(walk(roots, set(terms.cuts))), set(terms.cuts), set(terms.outer)
         plan = Plan(
-            _structure(edges, evaluation, space),
+            (squares_only, _structure(edges, evaluation, space)),
             {i: edge in terms.norms for i, edge in enumerate(edges) if edge in cuts},
             [i for i, edge in enumerate(edges) if edge[0] in outer],
             replace(terms, cuts=[], norms=[], outer=[], direct=_direct(edges, space) if cuts else None),

@@ -13,7 +13,7 @@ from hjtorch.optim._space import Operator, Space, State
 
 PROBES = 4
 DECAY = 0.9
-FLOOR = 1e-3
+FLOOR = 1e-4
 MAX_SIDE = 1024
 
 

@@ -22,7 +22,10 @@ from hjtorch.optim._step import Step
 from hjtorch.optim._systems import FactoredSystem, IterativeSystem, System
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
-STALL = 0.7
+STALL = 0.8
+# A stalled solve does not feel a λ far below the curvature along its step, so its success is no reason to
+# lower λ. Otherwise λ would vanish, and the first solve that does not stall would go much too far.
+UNFELT = 0.1  # of that curvature
 JUMP = 1000  # such a rise of ‖g‖ means new data, for which λ may have decayed too far
 SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factors on
 REFRESH = 3  # steps between their updates
@@ -74,7 +77,7 @@ class NewtonStep(Step):
         if not self._finite(system):
             return self._describe(system, status="not finite")
         shared["gradient_norm"], damping = norm, found.damping
-        self._remember(system, found)
+        self._remember(system, found, search.mean_curvature)
         if found.weights is None:
             found, stationary = self._retry_in_own_units(search, system)
             if found.weights is None:
@@ -251,12 +254,14 @@ class NewtonStep(Step):
             s.exit != "not finite" for s in system.solutions
         )
 
-    def _remember(self, system: System, found: Found) -> None:
+    def _remember(self, system: System, found: Found, mean_curvature: float) -> None:
         shared, damping = self.shared, found.next_damping
         if isinstance(system, IterativeSystem):
             last = system.solutions[-1]
             if last.exit == "negative curvature":
                 shared["indefinite"], damping = True, max(damping, found.damping - last.lowest)
+            if last.exit == "stalled" and self.root is None:
+                damping = max(damping, min(found.damping, UNFELT * mean_curvature))
             if self.floor and len(last.directions):  # Each has a curvature of 1.
                 (shortest,) = self.ranks.numbers(last.directions.square().sum(1).min())
                 largest = 1 / (shortest or math.inf) - found.damping

@@ -211,8 +211,9 @@ class Objective:
     def _terms(self, closure: Closure, evaluation: Evaluation) -> Terms:
         if self.gauss_newton == "none" and not evaluation.outputs:
             return Terms()
-        terms = locate_terms(evaluation, self.space, self.cache.traits(closure).plans)
-        return terms if evaluation.outputs or terms.least_squares or self.gauss_newton == "all" else Terms()
+        squares_only = self.gauss_newton != "all" and not evaluation.outputs
+        terms = locate_terms(evaluation, self.space, self.cache.traits(closure).plans, squares_only)
+        return Terms() if squares_only and not terms.least_squares else terms
 
     def _slopes(self, closure: Closure, evaluation: Evaluation) -> Slopes:
         terms = self._terms(closure, evaluation)

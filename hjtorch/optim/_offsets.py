@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hjtorch.optim._factor import substitute
 from hjtorch.optim._graph import edge_of, map_rows, pull_back, trained_inputs
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import Operator, Space, wide
@@ -95,7 +96,8 @@ def _pull_rows(rows: Tensor, layer: Any, space: Space) -> Tensor:
 def inverse(matrix: Tensor, damping: float, units: Tensor, free: Tensor | None) -> Operator:
     """v ↦ (matrix + λ / units²)⁻¹ v, among the free parameters."""
     shift = wide(damping / units**2 + SHIFT * matrix.diagonal())
-    system = wide(matrix if free is None else matrix * free.outer(free)) + shift.diag()
+    system = wide(matrix.clone() if free is None else matrix * free.outer(free))
+    system.diagonal().add_(shift)
     lower, failed = torch.linalg.cholesky_ex(system)
     lower = system.diagonal().sqrt().diag() if failed else lower
-    return lambda vector: torch.cholesky_solve(wide(vector)[:, None], lower)[:, 0].to(vector)
+    return lambda vector: substitute(lower, wide(vector)).to(vector)

@@ -54,6 +54,7 @@ class Search:
         rounding: the least fall of the loss that can be trusted.
         rises: for the last run's straight steps, the change of the loss over the fall that its slope
             promised.
+        mean_curvature: δᵀG δ / ‖δ / units‖² for the last run's direction δ.
         stationary: the loss and the gradient's norm where the step ends, if that was shown to be stationary.
     """
 
@@ -232,6 +233,7 @@ class Search:
                 or damping <= system.least_damping
             ):
                 break
+        self.mean_curvature = curvature / square if square else 0.0
         return step, descent, min(max(curvature, 0), descent), damping
 
     def _weights(self, step: Tensor) -> Tensor:

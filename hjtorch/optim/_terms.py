@@ -138,7 +138,7 @@ class _Search:
     def _inputs(self, edge: Edge) -> list[Edge]:
         return list(dict.fromkeys(self.below[edge[0]].values()))
 
-    def run(self, loss: Tensor) -> Terms:
+    def run(self, loss: Tensor, squares_only: bool) -> Terms:
         terms, root = Terms(least_squares=True, diagonal=True), edge_of(loss)
         pending = {root: torch.ones_like(loss)} if root[0] in self.below else {}
         opened: dict[Edge, list[Edge]] = {}
@@ -148,6 +148,8 @@ class _Search:
         while pending:
             # An edge comes after all that use it, so that its slope is the sum over them.
             upstream = pending.pop(edge := max(pending, key=lambda edge: order[edge[0]]))
+            if squares_only and hasattr(edge[0], "saved_layer"):
+                return Terms()  # A log-sum-exp is no square, and to find that out takes three passes.
             upstream = upstream if upstream.any() else torch.ones_like(upstream)  # A weight may be 0 for now.
             function, opened[edge] = Function(edge, upstream, self._inputs(edge)), []
             if not function.linear and (term := self._term(edge, upstream, function)):
@@ -257,6 +259,11 @@ class _Search:
         return whole.square and whole.diagonal_in_any_units
 
 
-def find_terms(loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor]) -> Terms:
-    """The terms of a loss. The closure's `outputs` mark where a term that is not a square begins."""
-    return _Search(loss, outputs, params).run(loss)
+def find_terms(
+    loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor], squares_only: bool = False
+) -> Terms:
+    """The terms of a loss. The closure's `outputs` mark where a term that is not a square begins.
+
+    With `squares_only`, a loss that is no sum of squares may get no terms.
+    """
+    return _Search(loss, outputs, params).run(loss, squares_only)
