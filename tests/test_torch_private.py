@@ -142,6 +142,22 @@ def test_copy_all():
     assert torch.cat(targets).tolist() == [1, 1, 1]
 
 
+def test_flatten_all_and_its_inverse():
+    tensors = [torch.arange(6.0).view(3, 2).T, torch.tensor(7.0)]
+    vector = private.flatten_all(tensors)
+    assert vector.tolist() == [0, 2, 4, 1, 3, 5, 7]
+    views = private.unflatten_all(vector, tensors)
+    vector += 1
+    assert all(torch.equal(view, tensor + 1) for view, tensor in zip(views, tensors, strict=True))
+
+
+def test_run_backward():
+    x, unused = torch.tensor(3.0, requires_grad=True), torch.ones(1, requires_grad=True)
+    slope, nothing = private.run_backward((x**3,), (torch.tensor(2.0),), True, True, (x, unused), True, False)
+    assert slope == 54 and nothing is None and x.grad is None
+    assert torch.autograd.grad(slope, x)[0] == 36
+
+
 def test_make_dual():
     with forward_ad.dual_level() as level:
         dual = private.make_dual(torch.ones(1), torch.full((1,), 3.0), level=level or 0)

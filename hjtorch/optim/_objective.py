@@ -198,7 +198,9 @@ class Objective:
                 self._move(weights)
                 try:
                     for module, momentum in momenta.items():
-                        module.momentum = max(momentum, min(steps * momentum, most))
+                        # With one value of a feature for each example, a mean needs more batches.
+                        limit = 0.4 * most if isinstance(module, torch.nn.BatchNorm1d) else most
+                        module.momentum = max(momentum, min(steps * momentum, limit))
                     self.evaluator.map(self.closures, lambda *_: None)
                 finally:
                     for module, momentum in momenta.items():

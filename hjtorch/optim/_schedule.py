@@ -1,4 +1,4 @@
-"""How a mini-batch run changes as it goes on. All depends on counts and shapes, so a run is repeatable."""
+"""How a mini-batch run changes as it goes on. Nothing depends on a clock, so a run is repeatable."""
 
 import math
 import threading
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from hjtorch.optim import _soap
 
-SINGLE_STEPS = 400  # the steps at the start of a run, each of which is an update
-COSTLY = 3  # Where an update takes as long as so many gradients, those steps are ten times fewer.
+SINGLE_STEPS = 100  # the steps at the start of a run, each of which is an update
+COSTLY = 3  # Where an update takes as long as so many gradients, only COSTLY_STEPS are.
+COSTLY_STEPS = 40
 NOISE_GROWTH = 15  # steps in which the batches that are worth averaging grow by one
 MAX_NOISE = 32  # the most batches that are taken to be worth averaging
+FALLING_NOISE = 2  # the same while the loss falls quickly
+FALLING = 1.15  # the mean loss of the last quarter of the run over that of the last sixteenth, if it does
 ANNEALING = 100  # the updates after which the trust has halved
+LONG_SIDE = 256  # of a weight matrix, beyond which a new basis costs several updates
 OVERHEAD = 2e6  # the time that Python spends on one parameter's gradient, in multiply-adds
 MIN_ROWS = 32  # the batch that is assumed if the closure calls no modules
 
@@ -38,7 +42,8 @@ class FixedSchedule:
     def measures_curvature(self, update: int) -> bool:
         return self.every > 0 and (update <= 2 * self.every or update % self.every == 0)
 
-    def changes_basis(self, update: int) -> bool:
+    def changes_basis(self, update: int, side: int) -> bool:
+        """Whether this update renews the preconditioner's basis for a side of this length."""
         return update < 5 or update % 5 == 0
 
     def momentum(self, update: int, limit: float) -> float:
@@ -62,20 +67,28 @@ class FixedSchedule:
 
 
 class GrowingSchedule:
-    """The default. As a run goes on, it averages for longer and does costly work less often."""
+    """The default. As a run goes on, it averages for longer and does costly work less often.
+
+    While the loss falls quickly, noise is not what holds it up, so there is little to gain by averaging.
+    """
 
     fresh = 0.2
 
+    def __init__(self, losses: Sequence[float]) -> None:
+        self.falling = losses[0] > FALLING * losses[1] > 0
+
     def batches(self, step: int, cost: float) -> int:
         # If noise dominates the mean of up to b gradients, updates on k take a time ∝ (1 + cost/k)(1 + k/b).
-        noise = min(max(step - _single_steps(cost), 0) / NOISE_GROWTH, MAX_NOISE)
+        most = FALLING_NOISE if self.falling else MAX_NOISE
+        noise = min(max(step - _single_steps(cost), 0) / NOISE_GROWTH, most)
         return 1 + int(math.sqrt(cost * noise))
 
     def measures_curvature(self, update: int) -> bool:
         return update <= 8 or update % _gap(update / 2, 64) == 0
 
-    def changes_basis(self, update: int) -> bool:
-        return update % _gap(update / 4, 64) == 0
+    def changes_basis(self, update: int, side: int) -> bool:
+        rarer = 2 if side > LONG_SIDE else 1
+        return update % _gap(rarer * update / 4, rarer * 64) == 0
 
     def momentum(self, update: int, limit: float) -> float:
         return min(limit, max(0.8, 1 - 30 / update))
@@ -88,16 +101,22 @@ class GrowingSchedule:
         return 1 / (1 + update / ANNEALING)
 
     def window(self, step: int, cost: float) -> float:
-        return 0.1 if step <= _single_steps(cost) else 0.25
+        return 0.1 if self.falling or step <= _single_steps(cost) else 0.25
 
     def statistics(self, step: int) -> tuple[int, float]:
-        # They remember about the last fortieth of the run, and at least two batches.
+        # They remember about the last hundredth of the run, and at least two batches.
         gap = _gap(math.sqrt(step) / 2.5, 16)
-        return gap, min(40 * gap / step, 0.5)
+        return gap, min(100 * gap / step, 0.5)
+
+
+def mean_losses(earlier: Sequence[float], loss: float, step: int) -> list[float]:
+    """Running averages over about the last quarter and the last sixteenth of the steps."""
+    pulls = min(1, 4 / step), min(1, 16 / step)
+    return [mean + pull * (loss - mean) for mean, pull in zip(earlier, pulls, strict=True)]
 
 
 def _single_steps(cost: float) -> int:
-    return SINGLE_STEPS if cost < COSTLY else SINGLE_STEPS // 10
+    return SINGLE_STEPS if cost < COSTLY else COSTLY_STEPS
 
 
 def _gap(length: float, most: int) -> int:

@@ -3,11 +3,13 @@
 Each gradient is reshaped to a matrix X. U and W follow the eigenvectors of the running averages of X Xᵀ and
 XᵀX, and v is the running average of (UᵀX W)². Then
 
-    P(M) = U [(UᵀM W) / √(v + FLOOR · mean v)] Wᵀ.
+    P(M) = U [(UᵀM W) / √(v + FLOOR · mean v + ρ)] Wᵀ,
+
+where ρ is well above the variance of a gradient that is only rounding error.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -19,6 +21,7 @@ DECAY = 0.97
 FLOOR = 1e-3
 MAX_SIDE = 512  # a longer side keeps the identity as its basis
 SHIFT = 1e-3
+ROUNDING = 300  # √ρ, in rounding errors of the parameter with the largest gradient
 
 
 @cache
@@ -52,10 +55,11 @@ def _follow(covariance: Tensor, basis: Tensor) -> Tensor:
     that differ by rounding, such as one process and two, stay together.
     """
     scale = covariance.trace().clamp_min(torch.finfo(basis.dtype).tiny) / len(basis)
-    return torch.linalg.qr(torch.addmm(basis, covariance / scale, basis, beta=SHIFT)).Q
+    # This is the Q of torch.linalg.qr, without the time that it spends on R.
+    return torch.orgqr(*torch.geqrf(torch.addmm(basis, covariance / scale, basis, beta=SHIFT)))
 
 
-def update(state: State, gradient: Tensor, changes_basis: Callable[[int], bool]) -> State:
+def update(state: State, gradient: Tensor, changes_basis: Callable[[int, int], bool]) -> State:
     """The statistics after one more gradient. `state` is left as it is, so a step can be undone."""
     x = gradient.view(matrix_shape(gradient.shape))
     new = dict(state)
@@ -69,7 +73,7 @@ def update(state: State, gradient: Tensor, changes_basis: Callable[[int], bool])
         if count == 1:
             new[key] = new[side] = torch.eye(len(rows), dtype=x.dtype, device=x.device)
         new[key] = torch.addmm(new[key], rows, rows.T, beta=1 - weight, alpha=weight)
-        if changes_basis(count):
+        if changes_basis(count, len(rows)):
             old, new[side] = new[side], _follow(new[key], new[side])
             overlap = (old.T @ new[side]).square_()
             variance = overlap.T @ variance if side == "left" else variance @ overlap
@@ -77,9 +81,20 @@ def update(state: State, gradient: Tensor, changes_basis: Callable[[int], bool])
     return new
 
 
-def apply(state: State, vector: Tensor) -> Tensor:
+def floors(states: Sequence[State]) -> Sequence[Tensor]:
+    """What is added to each parameter's v.
+
+    Without ρ, a bias before batch norm would follow its rounding errors as fast as a weight follows its
+    gradient, and the running mean would lag behind it.
+    """
+    means = torch.stack([state["variance"].mean() for state in states])
+    limits = torch.finfo(means.dtype)
+    return (FLOOR * means + (ROUNDING * limits.eps) ** 2 * means.max()).clamp_min_(limits.tiny).unbind()
+
+
+def apply(state: State, vector: Tensor, floor: Tensor) -> Tensor:
     """P(vector), as a matrix."""
     variance, left, right = state["variance"], state.get("left"), state.get("right")
-    scale = variance.add(variance.mean(), alpha=FLOOR).clamp_min_(torch.finfo(variance.dtype).tiny).rsqrt_()
+    scale = variance.add(floor).rsqrt_()
     scale.mul_(rotate(vector.view(variance.shape), left, right))
     return rotate(scale, left, right, back=True)

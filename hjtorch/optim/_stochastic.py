@@ -9,13 +9,14 @@ The schedule gives c ≥ 1, the weights in m, and the steps that are updates.
 
 import math
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from hjtorch.optim import _soap
 from hjtorch.optim._report import PreconditionerName, Status, StepReport
-from hjtorch.optim._schedule import FixedSchedule, GrowingSchedule, counting_work, relative_cost
+from hjtorch.optim._schedule import FixedSchedule, GrowingSchedule, counting_work, mean_losses, relative_cost
 from hjtorch.optim._step import Step
 
 CURVATURE_DECAY = 0.9
@@ -31,7 +32,8 @@ class StochasticStep(Step):
     def take(self, start: Tensor) -> StepReport:
         space, objective, shared = self.space, self.objective, self.shared
         every, averaging = self.settings["curvature_every"], self.settings["average"]
-        schedule = self.schedule = GrowingSchedule() if every is None else FixedSchedule(every)
+        losses = shared.get("losses", [0.0, 0.0])
+        schedule = self.schedule = GrowingSchedule(losses) if every is None else FixedSchedule(every)
         step, batches = shared.get("step", 0) + 1, shared.get("batches", 0) + 1
         updates = shared.get("updates", step - 1) + 1
         update = batches >= schedule.batches(step, shared.get("cost", 0))
@@ -40,6 +42,8 @@ class StochasticStep(Step):
         gap, most = schedule.statistics(step)
         inspects = objective.new_closure or self.ranks.count > 1  # Another rank's closure may be new.
         objective.evaluator.repeats = measure or inspects or (averaging and step % gap == 0)
+        if measure:
+            objective.evaluator.allow_second_derivatives()
 
         weights = start + self._read("lead") if averaging else start
         if self.box:
@@ -60,6 +64,7 @@ class StochasticStep(Step):
             if report.status != "ok":
                 return report
         shared.update(step=step, updates=updates - (not update), batches=0 if update else batches)
+        shared["losses"] = mean_losses(losses, value, step) if "losses" in shared else [value, value]
         if averaging:
             if step % gap:
                 objective.evaluator.replay.undo_statistics()
@@ -158,8 +163,9 @@ class StochasticStep(Step):
         self.states = [
             _soap.update(state, g, self.schedule.changes_basis) if u else state for state, g, u in parts
         ]
+        floors = iter(_soap.floors(list(compress(self.states, used))))
         parts = zip(self.states, space.views(momentum), used, strict=True)
-        return space.join([_soap.apply(state, m) if u else None for state, m, u in parts])
+        return space.join([_soap.apply(state, m, next(floors)) if u else None for state, m, u in parts])
 
     def _loss_scale(self, loss: float) -> float:
         """1 for a loss of the usual size. Beyond that, as for a sum over the batch, trust scales with it."""

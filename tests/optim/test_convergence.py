@@ -232,3 +232,15 @@ def test_steps_are_extended_on_an_exponential():
     w = torch.tensor(40.0, dtype=torch.float64, requires_grad=True)
     train(HessianFree([w]), lambda: w.exp() - 2 * w, 20)  # Newton's steps have a length of 1.
     assert w.exp().item() == pytest.approx(2)
+
+
+def test_solves_that_stall_do_not_drive_the_damping_to_zero():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 24), nn.SiLU(), nn.Linear(24, 2), nn.Linear(2, 24), nn.SiLU())
+    model.append(nn.Linear(24, 10))
+    x, dampings = torch.sin(2 * torch.rand(200, 2) @ torch.randn(2, 10)), []
+    optimizer = HessianFree(model.parameters(), max_memory=0)
+    for _ in range(25):
+        optimizer.step(closure_for(model, x, x))
+        dampings.append(optimizer.last_step.damping)
+    assert min(dampings) > 1e-8 * dampings[0] and optimizer.last_step.new_loss < 2e-3

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def test_reports_say_which_steps_only_collect():
             assert report.collected == reports[-2].collected + 1
             assert (report.step_size, report.products, report.cg_iterations) == (0, 0, 0)
             assert (report.preconditioner, report.curvature, report.evaluations) == (None, None, 1)
-    assert not any(report.collected for report in reports[:400])
+    assert not any(report.collected for report in reports[:100])
     assert max(report.collected for report in reports) > 1
     assert 10 < sum(report.products for report in reports) < 40
 
@@ -138,3 +139,43 @@ def test_costly_updates_start_to_collect_sooner(width, collects):
         optimizer.step(lambda x=x: (model(x) - x[:, :1]).square().mean())
         waiting.append(optimizer.last_step.collected)
     assert not any(waiting[:40]) and any(waiting) == collects
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+def test_fewer_batches_are_collected_while_the_loss_falls_quickly(offset):
+    """The gradients are the same in both runs, but with the offset the loss hardly changes."""
+    w, waiting = torch.ones(3, requires_grad=True), []
+    optimizer = HessianFree([w], stochastic=True)
+
+    def closure(level):
+        loss = (w - torch.randn(3)).square().sum()
+        return loss - loss.detach() + level
+
+    for step in range(1, 500):
+        optimizer.step(partial(closure, offset + 1 / step))
+        waiting.append(optimizer.last_step.collected)
+    assert max(waiting) >= 5 if offset else max(waiting) <= 2
+
+
+def test_a_bias_before_batch_norm_does_not_follow_its_rounding_errors():
+    model, x, y = (t.float() for t in regression(nn.BatchNorm1d(6)))
+    weight, bias = (p.detach().clone() for p in model[0].parameters())
+    optimizer = HessianFree(model.parameters(), stochastic=True)
+    for rows in torch.randint(len(x), (100, 16)):
+        optimizer.step(closure_for(model, x[rows], y[rows]))
+    assert (model[0].bias - bias).abs().max() < 0.02 * (model[0].weight - weight).abs().max()
+
+
+def test_attention_is_unfused_only_in_steps_that_measure_the_curvature():
+    w, x, fused = torch.randn(4, 4, requires_grad=True), torch.randn(2, 1, 3, 4), []
+
+    def closure():
+        fused.append(torch.backends.cuda.flash_sdp_enabled())
+        outputs = F.scaled_dot_product_attention(x @ w, x, x)
+        return (outputs - x).square().mean(), outputs
+
+    optimizer = HessianFree([w], stochastic=True)
+    for _ in range(20):
+        optimizer.step(closure)
+        assert fused[-1] != bool(optimizer.last_step.products) and not optimizer.last_step.differences
+    assert any(fused) and torch.backends.cuda.flash_sdp_enabled()

@@ -172,3 +172,23 @@ def test_memory_is_flat_over_a_thousand_steps(stochastic):
         assert tensors_after(20) >= tensors_after(980)
     finally:
         gc.enable()
+
+
+@both_regimes
+@pytest.mark.parametrize("change", ["memory", "strides", "state"])
+def test_a_change_between_steps_acts_as_it_would_on_a_copy(stochastic, change):
+    """A copy of an optimiser has none of what the original keeps from step to step to save time."""
+    model, x, y = regression()
+    optimizer = HessianFree(model.parameters(), stochastic=stochastic, max_memory=0)
+    train(optimizer, closure_for(model, x, y), 3)
+    weight = model[0].weight
+    if change == "state":
+        state = optimizer.state[weight]
+        first, second = ("momentum", "lead") if stochastic else ("last_step", "last_step")
+        state[first].neg_()
+        state[second] = state[second].flip(0)
+    else:
+        weight.data = weight.data.clone() if change == "memory" else weight.data.T.contiguous().T
+    other, copied = copy.deepcopy((model, optimizer))
+    assert train(optimizer, closure_for(model, x, y), 3) == train(copied, closure_for(other, x, y), 3)
+    assert_identical(model.state_dict(), other.state_dict())

@@ -194,3 +194,21 @@ def test_guesses_of_one_and_zero_for_large_constants(guess):
     s, w = torch.linspace(0, 4, 40, dtype=F64), torch.tensor(guess, dtype=F64, requires_grad=True)
     until_it_stops([w], lambda: F.mse_loss(w[0] * (-s / w[1]).exp() + w[2], 3e4 * (-s / 2).exp() + 1e4), 60)
     assert w.tolist() == pytest.approx([3e4, 2, 1e4])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_fit_is_refined_to_its_minimum_and_needs_no_further_factor(seed):
+    torch.manual_seed(seed)
+    s = torch.linspace(0, 4e-6, 60, dtype=F64)
+    y = 5e3 * (-s / 1e-6).exp() + 5 * torch.randn(60, dtype=F64)
+    w = (torch.tensor([5e3, 1e-6], dtype=F64) * (0.5 + torch.rand(2, dtype=F64))).requires_grad_()
+    optimizer = HessianFree([w])
+    for _ in range(7):
+        optimizer.step(lambda: (w[0] * (-s / w[1]).exp() - y).square().sum())
+        if optimizer.last_step.status != "ok":
+            break
+    assert (optimizer.last_step.status, optimizer.last_step.evaluations) == ("converged", 1)
+    # At a minimum the residuals are orthogonal to both columns of the Jacobian.
+    decay = (-s / w[1]).exp()
+    for column in decay, s * decay:
+        assert F.cosine_similarity(column, w[0] * decay - y, 0, eps=0).abs() < 1e-10
