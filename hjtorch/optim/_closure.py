@@ -1,6 +1,5 @@
 """Calling the user's closures, in any of their styles."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
@@ -43,12 +42,6 @@ class Traits:
     convolves: bool = False
     modes: dict[str, bool] = field(default_factory=dict)  # whether "forward" and "reverse" products work
     plans: list[Any] = field(default_factory=list)  # where the terms of its latest losses were
-    objects: list[weakref.ref] = field(default_factory=list)  # the last step's, if they are not functions
-
-    def intercepts(self, closure: Closure) -> bool:
-        """Another object of the same class may run quite different code."""
-        known = _code(closure) is not None or any(closure is earlier() for earlier in self.objects)
-        return self.needs_interception or not known
 
 
 def _code(closure: Closure) -> object:
@@ -147,18 +140,15 @@ class Evaluator:
         self.autocast = torch.get_autocast_dtype(self.device_type) if enabled else None
 
     def during_step(self) -> ExitStack:
-        self.stack = stack = ExitStack()
-        # Compiled graphs have no second derivatives, and would hide their modules' buffers.
+        stack = ExitStack()
+        # Fused attention kernels and compiled graphs have no second derivatives.
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         if self.autocast:  # the caller's autocast is for the closure, not for the linear algebra
             stack.enter_context(torch.autocast(self.device_type, enabled=False))
         stack.callback(torch.clear_autocast_cache)
         return stack
-
-    def allow_second_derivatives(self) -> None:
-        """For the rest of the step. Fused attention kernels have none."""
-        self.stack.enter_context(sdpa_kernel(SDPBackend.MATH))
 
     def map(self, closures: Sequence[Closure], use: Callable[[int, Evaluation], T]) -> list[T]:
         """use(i, closure()) for each closure. A graph that `use` does not keep is freed before the next."""
@@ -178,16 +168,14 @@ class Evaluator:
             self.called.append(closures)
             for closure in closures:
                 traits = self.cache.traits(closure)
-                traits.needs_interception = id(traits) in self.special
-                if _code(closure) is None:
-                    traits.objects = [weakref.ref(x) for x in closures if hasattr(x, "__weakref__")]
+                traits.needs_interception = id(traits) in self.special or _code(closure) is None
         return results
 
     def _call(self, closure: Closure, first: bool) -> Evaluation:
         self.count += 1
         traits = self.cache.traits(closure)
         interceptor = _Interceptor(self.replay, traits, self.params)
-        intercept = traits.intercepts(closure) if first else id(closure) in self.intercepted
+        intercept = traits.needs_interception if first else id(closure) in self.intercepted
         # Gradients are on even for a mere value: the closure may differentiate, as a PINN's does.
         with (
             torch.set_grad_enabled(True),

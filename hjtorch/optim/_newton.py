@@ -37,7 +37,6 @@ QUICK_SOLVE = 5  # the iterations that CG is assumed to need at least
 
 class NewtonStep(Step):
     def take(self, start: Tensor) -> StepReport:
-        self.objective.evaluator.allow_second_derivatives()
         exact = start.is_cpu and self.space.dtypes == {torch.float64}
         with full_precision(convolutions=not exact):  # TF32 would make the loss too noisy to search along.
             return self._take(start)

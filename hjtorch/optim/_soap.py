@@ -3,13 +3,11 @@
 Each gradient is reshaped to a matrix X. U and W follow the eigenvectors of the running averages of X Xᵀ and
 XᵀX, and v is the running average of (UᵀX W)². Then
 
-    P(M) = U [(UᵀM W) / √(v + FLOOR · mean v + ρ)] Wᵀ,
-
-where ρ is well above the variance of a gradient that is only rounding error.
+    P(M) = U [(UᵀM W) / √(v + FLOOR · mean v)] Wᵀ.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -21,7 +19,7 @@ DECAY = 0.97
 FLOOR = 1e-3
 MAX_SIDE = 512  # a longer side keeps the identity as its basis
 SHIFT = 1e-3
-ROUNDING = 300  # √ρ, in rounding errors of the parameter with the largest gradient
+ROUNDING = 300  # rounding errors of a weight's gradient, below which that of its bias is damped
 
 
 @cache
@@ -81,20 +79,16 @@ def update(state: State, gradient: Tensor, changes_basis: Callable[[int, int], b
     return new
 
 
-def floors(states: Sequence[State]) -> Sequence[Tensor]:
-    """What is added to each parameter's v.
+def apply(state: State, vector: Tensor, weight: State | None) -> Tensor:
+    """P(vector), as a matrix. For a bias, `weight` may be the state of its layer's weight.
 
-    Without ρ, a bias before batch norm would follow its rounding errors as fast as a weight follows its
-    gradient, and the running mean would lag behind it.
+    Before batch norm, the gradient of a bias is only rounding error. If P enlarged that, the bias would
+    wander, and the running mean would lag behind it.
     """
-    means = torch.stack([state["variance"].mean() for state in states])
-    limits = torch.finfo(means.dtype)
-    return (FLOOR * means + (ROUNDING * limits.eps) ** 2 * means.max()).clamp_min_(limits.tiny).unbind()
-
-
-def apply(state: State, vector: Tensor, floor: Tensor) -> Tensor:
-    """P(vector), as a matrix."""
     variance, left, right = state["variance"], state.get("left"), state.get("right")
-    scale = variance.add(floor).rsqrt_()
+    scale, limits = variance.add(variance.mean(), alpha=FLOOR), torch.finfo(variance.dtype)
+    if weight is not None:
+        scale.add_(weight["variance"].mean(), alpha=(ROUNDING * limits.eps) ** 2)
+    scale.clamp_min_(limits.tiny).rsqrt_()
     scale.mul_(rotate(vector.view(variance.shape), left, right))
     return rotate(scale, left, right, back=True)

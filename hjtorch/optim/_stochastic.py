@@ -9,7 +9,6 @@ The schedule gives c ≥ 1, the weights in m, and the steps that are updates.
 
 import math
 from dataclasses import replace
-from itertools import compress
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from hjtorch.optim import _soap
 from hjtorch.optim._report import PreconditionerName, Status, StepReport
 from hjtorch.optim._schedule import FixedSchedule, GrowingSchedule, counting_work, mean_losses, relative_cost
+from hjtorch.optim._space import State
 from hjtorch.optim._step import Step
 
 CURVATURE_DECAY = 0.9
@@ -42,8 +42,6 @@ class StochasticStep(Step):
         gap, most = schedule.statistics(step)
         inspects = objective.new_closure or self.ranks.count > 1  # Another rank's closure may be new.
         objective.evaluator.repeats = measure or inspects or (averaging and step % gap == 0)
-        if measure:
-            objective.evaluator.allow_second_derivatives()
 
         weights = start + self._read("lead") if averaging else start
         if self.box:
@@ -163,9 +161,16 @@ class StochasticStep(Step):
         self.states = [
             _soap.update(state, g, self.schedule.changes_basis) if u else state for state, g, u in parts
         ]
-        floors = iter(_soap.floors(list(compress(self.states, used))))
-        parts = zip(self.states, space.views(momentum), used, strict=True)
-        return space.join([_soap.apply(state, m, next(floors)) if u else None for state, m, u in parts])
+        rows = zip(self.states, space.views(momentum), self._layer_weights(), used, strict=True)
+        return space.join([_soap.apply(state, m, weight) if u else None for state, m, weight, u in rows])
+
+    def _layer_weights(self) -> list[State | None]:
+        """In a model with batch norm, for each bias, the state of its layer's weight."""
+        shapes, found = self.space.shapes, list[State | None]([None] * len(self.states))
+        for i in range(1, len(shapes)) if self.objective.evaluator.replay.statistics() else ():
+            if len(shapes[i - 1]) > 1 and shapes[i] == shapes[i - 1][:1] and "variance" in self.states[i - 1]:
+                found[i] = self.states[i - 1]
+        return found
 
     def _loss_scale(self, loss: float) -> float:
         """1 for a loss of the usual size. Beyond that, as for a sum over the batch, trust scales with it."""

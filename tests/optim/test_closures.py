@@ -303,20 +303,3 @@ def test_closure_that_differentiates_by_backward(style):
 
     expected = train(HessianFree(twin.parameters()), lambda: plain(twin), 4)
     assert train(HessianFree(model.parameters()), closure, 4) == pytest.approx(expected)
-
-
-def test_objects_of_one_class_may_be_closures_of_different_styles():
-    class Loss:
-        def __init__(self, backward):
-            self.backward = backward
-
-        def __call__(self):
-            loss = (w - 2).pow(4).sum()
-            if self.backward:
-                loss.backward()
-            return loss
-
-    w = torch.zeros(3, requires_grad=True)
-    optimizer, plain = HessianFree([w], lr=0.1), Loss(False)
-    losses = [optimizer.step(closure).item() for closure in (plain, plain, Loss(True), plain)]
-    assert losses == sorted(set(losses), reverse=True) and w.grad is None

@@ -166,16 +166,21 @@ def test_a_bias_before_batch_norm_does_not_follow_its_rounding_errors():
     assert (model[0].bias - bias).abs().max() < 0.02 * (model[0].weight - weight).abs().max()
 
 
-def test_attention_is_unfused_only_in_steps_that_measure_the_curvature():
-    w, x, fused = torch.randn(4, 4, requires_grad=True), torch.randn(2, 1, 3, 4), []
+def test_a_network_with_far_smaller_gradients_than_another_is_trained():
+    first, second = (regression(nn.BatchNorm1d(6), seed=seed)[0].float() for seed in (0, 1))
+    optimizer = HessianFree([*first.parameters(), *second.parameters()], stochastic=True)
+    for x in torch.randn(150, 32, 3):
+        y = x[:, :2].sin()
+        optimizer.step(lambda x=x, y=y: F.mse_loss(first(x), y) + 1e-7 * F.mse_loss(second(x), y))
+    assert F.mse_loss(second(x), y) < 0.2 * y.var()
+
+
+def test_a_closure_may_differentiate_attention_in_steps_with_no_product():
+    w, x = torch.randn(4, 4, requires_grad=True), torch.randn(2, 1, 3, 4, requires_grad=True)
 
     def closure():
-        fused.append(torch.backends.cuda.flash_sdp_enabled())
         outputs = F.scaled_dot_product_attention(x @ w, x, x)
-        return (outputs - x).square().mean(), outputs
+        return torch.autograd.grad(outputs.sum(), x, create_graph=True)[0].square().mean()
 
-    optimizer = HessianFree([w], stochastic=True)
-    for _ in range(20):
-        optimizer.step(closure)
-        assert fused[-1] != bool(optimizer.last_step.products) and not optimizer.last_step.differences
-    assert any(fused) and torch.backends.cuda.flash_sdp_enabled()
+    losses = train(HessianFree([w], 0.01, stochastic=True, curvature_every=0), closure, 5)
+    assert losses[-1] < losses[0]
