@@ -231,6 +231,16 @@ def run(make: Callable[[], Problem], method: Callable[[Race], None], seed: int, 
     return race
 
 
+def typical_run(
+    make: Callable[[], Problem], method: Callable[[Race], None], seed: int, budget: float
+) -> Race:
+    """A run of under 0.1 s is too noisy to time once, so it is the median of nine."""
+    races = [run(make, method, seed, budget)]
+    if min(races[0].seconds, budget) < 0.1:
+        races += [run(make, method, seed, budget) for _ in range(8)]
+    return sorted(races, key=lambda race: (race.seconds, race.best))[len(races) // 2]
+
+
 def full_batch(table: Table, name: str, seed: int, budget: float) -> None:
     """A peer is stopped once it is slower than an earlier one."""
     fastest_peer = budget
@@ -238,7 +248,7 @@ def full_batch(table: Table, name: str, seed: int, budget: float) -> None:
         try:
             for _ in "imports", "first calls":
                 run(partial(rosenbrock, 2), method, seed, 0.05)
-            race = run(PROBLEMS[name], method, seed, fastest_peer)
+            race = typical_run(PROBLEMS[name], method, seed, fastest_peer)
         except (RuntimeError, ValueError) as error:
             if label.startswith("HessianFree"):
                 raise

@@ -28,6 +28,7 @@ NOISE = 4  # times its usual error, by which the loss must fall
 THROWN = 30  # times its own size, by which a parameter moves only if the loss needs it
 TRUSTED = 0.75  # the share of the foreseen fall that a move beyond a parameter's own size must give
 SETTLED = 0.1  # A step that leaves this share of the loss may be near a minimum, and is refined.
+LEFT = 0.05  # of the possible fall; if a step leaves more, refinements would not shrink quickly
 REFINEMENTS = 6
 CONTRACTION = 0.02  # of the foreseen fall from one refinement to the next, without which they end
 
@@ -124,7 +125,8 @@ class Search:
                 if size == rate == 1 and ratio > LONGER and damping:
                     trial, size = self._extend(trial)
                 trial = self._withhold(trial)
-                if accurate and size == rate == 1 and trial.value > SETTLED * self.loss:
+                left = max(abs(1 - ratio), 1 - curvature / descent)  # by the model's error and by λ
+                if accurate and size == rate == 1 and trial.value > SETTLED * self.loss and left < LEFT:
                     trial = self._refine(trial, descent)
                 return Found(
                     self._weights(trial.step), trial.value, size, damping, damping * factor, accurate
