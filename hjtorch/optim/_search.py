@@ -30,6 +30,7 @@ TRUSTED = 0.75  # the share of the foreseen fall that a move beyond a parameter'
 SETTLED = 0.1  # A step that leaves this share of the loss may be near a minimum, and is refined.
 LEFT = 0.05  # of the possible fall; if a step leaves more, refinements would not shrink quickly
 REFINEMENTS = 6
+MARGIN = 0.1  # of a negligible fall, below which they have reached the minimum
 CONTRACTION = 0.02  # of the foreseen fall from one refinement to the next, without which they end
 
 
@@ -101,17 +102,14 @@ class Search:
                 return Found(None, self.loss, 0.0, damping, damping)
             return self._by_gradients(rate * newton, damping)
 
-        bent: tuple[Tensor, float] | None = None  # the last bent step that failed, and its size
+        bend = torch.zeros_like(newton)  # the correction that a step of size 1 is expected to need
         for i, size in enumerate(SIZES):
             if i and foreseen(size * rate) <= self.rounding:
                 break
-            straight = newton if size * rate == 1 else size * rate * newton
+            straight, goal = size * rate * newton, self.loss - GOAL * foreseen(size * rate)
             if system.bends and i < BENT_SIZES and rate <= 1:
-                first = straight
-                if bent:  # The correction shrinks with the square of the size.
-                    first = straight + (size / bent[1]) ** 2 * (bent[0] - bent[1] * rate * newton)
-                trial = self._bend(straight, first, size * rate, self.loss - GOAL * foreseen(size * rate))
-                bent = trial.step, size
+                trial = self._bend(straight, straight + size**2 * bend, size * rate, goal)
+                bend = (trial.step - straight) / size**2
             else:
                 trial = Trial(straight, self.value(straight))
                 if trial.value != self.loss and size * rate * descent > 10 * self.rounding:
@@ -166,7 +164,7 @@ class Search:
             if not (value <= trial.value + self.rounding and descent < last):
                 break
             trial = Trial(step, value)
-            if descent <= SETTLED * system.negligible:
+            if descent <= MARGIN * system.negligible:
                 if not (self.box or self._is_far(step)) and system.nearly_undamped:
                     self.stationary = [value, *self.ranks.numbers(gradient.norm())]
                 break

@@ -167,7 +167,9 @@ class StochasticStep(Step):
     def _layer_weights(self) -> list[State | None]:
         """In a model with batch norm, for each bias, the state of its layer's weight."""
         shapes, found = self.space.shapes, list[State | None]([None] * len(self.states))
-        for i in range(1, len(shapes)) if self.objective.evaluator.replay.statistics() else ():
+        if not self.objective.evaluator.replay.statistics():
+            return found
+        for i in range(1, len(shapes)):
             if len(shapes[i - 1]) > 1 and shapes[i] == shapes[i - 1][:1] and "variance" in self.states[i - 1]:
                 found[i] = self.states[i - 1]
         return found

@@ -260,7 +260,7 @@ class _Search:
 
 
 def find_terms(
-    loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor], squares_only: bool = False
+    loss: Tensor, outputs: Sequence[Tensor], params: Sequence[Tensor], squares_only: bool
 ) -> Terms:
     """The terms of a loss. The closure's `outputs` mark where a term that is not a square begins.
 

@@ -77,7 +77,8 @@ def test_a_constant_beside_a_network_may_have_any_unit(unit, memory):
     model, x, y = regression()
     k = torch.tensor(unit, dtype=F64, requires_grad=True)
     optimizer = HessianFree([*model.parameters(), k], max_memory=memory)
-    train(optimizer, lambda: F.mse_loss(model(x), y) + F.mse_loss(k / unit * model(x), 3 * y), 60)
+    steps = 25 if memory else 60  # After 25 steps of CG, k is still off by 1e-4 to 1e-2, in any unit.
+    train(optimizer, lambda: F.mse_loss(model(x), y) + F.mse_loss(k / unit * model(x), 3 * y), steps)
     assert k.item() / unit == pytest.approx(3, rel=1e-3) and F.mse_loss(model(x), y) < 1e-3
 
 
