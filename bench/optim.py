@@ -13,13 +13,14 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.measure import Table
-from hjtorch.optim import HessianFree
+from hjtorch.optim import HessianFree, _dense_layers
 
 
 class Problem(NamedTuple):
@@ -171,6 +172,12 @@ def hessian_free(race: Race, gauss_newton: bool = True) -> None:
         optimizer.step(race if gauss_newton else lambda: race()[0])
 
 
+def learnt_factors(race: Race) -> None:
+    """HessianFree without the Kronecker factors that it reads from dense layers."""
+    with patch.object(_dense_layers, "_find", lambda head: {}):
+        hessian_free(race)
+
+
 def lbfgs(race: Race, history: int) -> None:
     optimizer = torch.optim.LBFGS(
         race.params, 1, 10**6, None, 0, 0, history_size=history, line_search_fn="strong_wolfe"
@@ -210,6 +217,7 @@ def methods(problem: Problem) -> dict[str, Callable[[Race], None]]:
     """Every method that is installed, less those whose dense matrices are too large for this problem."""
     size = sum(p.numel() for p in problem.params)
     found = {"HessianFree": hessian_free, "HessianFree, loss only": partial(hessian_free, gauss_newton=False)}
+    found["HessianFree, learnt factors"] = learnt_factors
     found |= {f"torch L-BFGS({history})": partial(lbfgs, history=history) for history in (10, 100)}
     if find_spec("torchmin"):
         names = (

@@ -21,7 +21,7 @@ from torch import Tensor
 from bench.measure import Table
 from bench.optim import Finished
 from hjtorch.nn import LogSumExpHJ
-from hjtorch.optim import HessianFree, _newton, _offsets
+from hjtorch.optim import HessianFree, _offsets, _preconditioning
 
 Note = Callable[[Callable[[], Tensor]], None]  # takes a function that gives the gradient
 Method = Callable[[Tensor, Callable[[], Tensor], Note], None]
@@ -35,7 +35,7 @@ def hessian_free(gamma: Tensor, loss: Callable[[], Tensor], note: Note) -> None:
 
 
 def without_estimate(gamma: Tensor, loss: Callable[[], Tensor], note: Note, pairs: int) -> None:
-    with patch.object(_offsets, "MAX_SIZE", 0), patch.object(_newton, "PAIRS", pairs):
+    with patch.object(_offsets, "MAX_SIZE", 0), patch.object(_preconditioning, "PAIRS", pairs):
         hessian_free(gamma, loss, note)
 
 
@@ -57,7 +57,7 @@ METHODS: dict[str, Method] = {
     "HessianFree": hessian_free,
     "L-BFGS(10)": partial(lbfgs, history=10),
     "L-BFGS(100)": partial(lbfgs, history=100),
-    "no estimate": partial(without_estimate, pairs=_newton.PAIRS),
+    "no estimate": partial(without_estimate, pairs=_preconditioning.PAIRS),
     "no estimate, no reuse": partial(without_estimate, pairs=0),
 }
 

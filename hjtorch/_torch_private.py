@@ -91,6 +91,11 @@ def factor_slots(node: torch.autograd.graph.Node) -> list[int]:
     return [slot for slot, name in _MATRIX_PRODUCTS.get(node.name(), {}).items() if hasattr(type(node), name)]
 
 
+def is_transpose(node: torch.autograd.graph.Node) -> bool:
+    """Whether this autograd node is `.t()`, `.T` or `.mT`, given that its input is a matrix."""
+    return node.name() in ("TBackward0", "PermuteBackward0", "TransposeBackward0")
+
+
 def saved_factor(node: torch.autograd.graph.Node, slot: int) -> torch.Tensor:
     """The value of a factor of a matrix product. Autograd keeps it if the other factor needs a gradient."""
     return getattr(node, _MATRIX_PRODUCTS[node.name()][slot])

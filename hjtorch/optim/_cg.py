@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hjtorch.optim._ranks import Ranks
 from hjtorch.optim._report import CGExit
-from hjtorch.optim._space import Operator
+from hjtorch.optim._space import Operator, wide
 
 BASIS_ELEMENTS = 2**24  # bounds the memory for directions, beyond the two that CG cannot do without
 
@@ -33,6 +33,7 @@ def conjugate_gradients(
     remember: bool = True,
     first: Tensor | None = None,
     stall: float = 0.0,
+    patience: int = 3,
 ) -> Solution:
     """Minimise ½ xᵀA x − bᵀx from x = 0, until ‖b − A x‖ ≤ tolerance.
 
@@ -41,6 +42,7 @@ def conjugate_gradients(
             in exact arithmetic; in floating point it stops CG from finding large eigenvalues repeatedly.
         first: a direction to search before any other; needs `remember`.
         stall: also stop once k times the recent gain per iteration is below this fraction of the total gain.
+        patience: the fewest iterations that count as recent. A stalled solve has at least twice as many.
     """
     cap = min(cap, len(b) + 1) if remember else cap
     slots = min(cap, max(2, BASIS_ELEMENTS // len(b))) if remember else 1
@@ -75,10 +77,21 @@ def conjugate_gradients(
         if left <= tolerance:
             return Solution(x, directions[:kept], images[:kept], k, "tolerance")
         gains.append(gains[-1] + slope * slope / curvature)
-        window = max(3, k // 5)
-        if k > 5 and k * (gains[-1] - gains[-1 - window]) < stall * window * gains[-1]:
+        window = max(patience, k // 5)
+        if k >= 2 * patience and k * (gains[-1] - gains[-1 - window]) < stall * window * gains[-1]:
             return Solution(x, directions[:kept], images[:kept], k, "stalled")
     return Solution(x, directions[:kept], images[:kept], cap, "iteration cap")
+
+
+def shifted(solution: Solution, b: Tensor, shift: float) -> Solution:
+    """The minimiser for A + shift within the same directions, which takes no products."""
+    directions = solution.directions
+    gram = wide(directions @ directions.T).mul_(shift)
+    gram.diagonal().add_(1)
+    lower = torch.linalg.cholesky_ex(gram).L
+    change = torch.linalg.solve_triangular(lower, torch.ones_like(lower[0]).diag(), upper=False).to(b)
+    directions, images = change @ directions, change @ solution.images.add(directions, alpha=shift)
+    return solution._replace(step=(directions @ b) @ directions, directions=directions, images=images)
 
 
 def recycle(directions: Tensor, images: Tensor, base: Operator | None) -> Operator:

@@ -23,7 +23,7 @@ def edge_of(tensor: Tensor) -> Edge:
     return get_gradient_edge(tensor)[:2] if node is None else (node, tensor.output_nr)
 
 
-def leaf_of(node: Node) -> Tensor | None:
+def leaf_of(node: Node | None) -> Tensor | None:
     """The tensor whose gradient this node accumulates, if it does that."""
     return getattr(node, "variable", None)
 

@@ -8,6 +8,7 @@ ranks. A long side, or a vector, keeps only its diagonal.
 import torch
 from torch import Tensor
 
+from hjtorch._torch_private import flatten_all
 from hjtorch.optim._soap import matrix_shape, rotate
 from hjtorch.optim._space import Operator, Space, State
 
@@ -61,17 +62,26 @@ def _update(state: State, images: Tensor) -> State:
 
 
 def inverse(
-    space: Space, states: list[State], damping: float, units: Tensor, free: object = None
+    space: Space, states: list[State], biases: list[int], damping: float, units: Tensor, free: object = None
 ) -> Operator:
-    """v ↦ (blockdiag(A ⊗ B) + λ)⁻¹ v, where the factors were learnt for the parameters over their `units`."""
-    shift = damping + 1e-8 * torch.stack([state["eigenvalues"].max() for state in states]).max()
-    shift = shift + (shift == 0)
-    blocks = [(s.get("left"), s.get("right"), 1 / (s["eigenvalues"] + shift)) for s in states]
+    """v ↦ (blockdiag(A ⊗ B) + λ)⁻¹ v, where the factors were learnt for the parameters over their `units`.
+
+    `biases` has, for each parameter, the one that shares its block as one more row or column, or −1.
+    """
+    places, blocks, order = space.views(torch.arange(space.size, device=space.device)), [], []
+    for i in sorted(set(range(len(states))) - set(biases)):
+        blocks.append((states[i].get("left"), states[i].get("right"), values := states[i]["eigenvalues"]))
+        place, axis = places[i], int(space.shapes[i][:1] == values.shape[:1])
+        order.append(
+            place if biases[i] < 0 else torch.cat([place, places[biases[i]].flatten().unsqueeze(axis)], axis)
+        )
+    sizes, index = [x.numel() for x in order], torch.cat([x.flatten() for x in order])
+    shift = damping + 1e-8 * torch.stack([values.max() for *_, values in blocks]).max()
+    blocks = [(u, w, 1 / (values + shift + (shift == 0))) for u, w, values in blocks]
 
     def apply(vector: Tensor) -> Tensor:
-        parts = zip((units * vector).split_with_sizes(space.sizes), blocks, strict=True)
-        return units * torch.cat(
-            [rotate(rotate(v.view(d.shape), u, w) * d, u, w, back=True).flatten() for v, (u, w, d) in parts]
-        )
+        parts = zip((units * vector).index_select(0, index).split_with_sizes(sizes), blocks, strict=True)
+        images = [rotate(rotate(v.view(d.shape), u, w) * d, u, w, back=True) for v, (u, w, d) in parts]
+        return torch.empty_like(vector).index_copy_(0, index, flatten_all(images)).mul_(units)
 
     return apply

@@ -2,23 +2,21 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hjtorch._precision import full_precision
-from hjtorch.optim import _kronecker, _offsets, _units
+from hjtorch.optim import _offsets, _units
 from hjtorch.optim._assembly import jacobian_root
-from hjtorch.optim._cg import BASIS_ELEMENTS
 from hjtorch.optim._cost import ROWS_PER_RANK, Costs, Survey
 from hjtorch.optim._factor import FEW
-from hjtorch.optim._report import StepReport
+from hjtorch.optim._preconditioning import QUICK_SOLVE, PreconditionedStep
+from hjtorch.optim._report import PreconditionerName, StepReport
 from hjtorch.optim._root import Root, dense_root
 from hjtorch.optim._search import Found, Search
 from hjtorch.optim._space import wide
-from hjtorch.optim._step import Step
 from hjtorch.optim._systems import FactoredSystem, IterativeSystem, System
 
 FORCING = 0.05  # with the automatic preconditioner; the textbook's 0.5 otherwise
@@ -27,15 +25,10 @@ STALL = 0.8
 # lower λ. Otherwise λ would vanish, and the first solve that does not stall would go much too far.
 UNFELT = 0.1  # of that curvature
 JUMP = 1000  # such a rise of ‖g‖ means new data, for which λ may have decayed too far
-SLOW_SOLVE = 15  # a solve of this many iterations switches the Kronecker factors on
-REFRESH = 3  # steps between their updates
-PAIRS = 100  # the most directions of earlier solves that are kept
-FRESH_SOLVE = 2  # the iterations that CG needs with a new estimate for offsets
 LEAST_DAMPING = 100  # times the rounding error of the largest curvature
-QUICK_SOLVE = 5  # the iterations that CG is assumed to need at least
 
 
-class NewtonStep(Step):
+class NewtonStep(PreconditionedStep):
     def take(self, start: Tensor) -> StepReport:
         exact = start.is_cpu and self.space.dtypes == {torch.float64}
         with full_precision(convolutions=not exact):  # TF32 would make the loss too noisy to search along.
@@ -94,6 +87,7 @@ class NewtonStep(Step):
     def _system(self) -> System:
         self.root = root = self._root() if self.automatic else None
         self.shared["factored"] = root is not None and root.kind != "dense"
+        self.name: PreconditionerName | None = root.kind if root else None
         if root is None:
             return self._iterative()
         weights = wide(self.start)
@@ -128,7 +122,7 @@ class NewtonStep(Step):
             survey = Survey.of(objective)
             costs, wanted = Costs(survey, self.space.size), shared.get("sketch_height", 0)
             height = costs.height(wanted, self.settings["max_memory"])
-            iterations = max(QUICK_SOLVE, shared.get("cg_iterations", 0))
+            iterations = self._expected_iterations()
             if shared.get("factored"):
                 iterations = self.settings["max_cg"]
             if height and (few or costs.pays(height, iterations)):
@@ -164,11 +158,12 @@ class NewtonStep(Step):
             system.units = units
         elif callable(preconditioner):
             inverse = self.space.operator(preconditioner)
-            system.preconditioner = lambda *_: inverse
+            system.preconditioner, self.name = lambda *_: inverse, "custom"
         elif self.automatic:
             self._find_units(system)
-            if not self._precondition_offsets(system):
-                self._precondition_from_products(system)
+            self.name = self._precondition(system)
+            if self.name == "offsets":
+                self.floor = max(self.floor, _offsets.LEAST_DAMPING)
         system.least_damping = self.floor * shared.get("largest_curvature", 0)
         return system
 
@@ -183,54 +178,6 @@ class NewtonStep(Step):
                 self._write("units", _units.network_units(lengths, self.start))
         if all("units" in state for state in self.states):
             system.units = self._read("units")
-
-    def _precondition_offsets(self, system: IterativeSystem) -> bool:
-        """An estimate is kept until a new one would save more products than it costs."""
-        size, iterations = self.space.size, self.shared.get("cg_iterations", 0)
-        rows = [state.get("offset_hessian") for state in self.states]
-        known = [x for x in rows if x is not None and x.shape[1] == size]
-        matrix = torch.cat(known) if len(known) == len(rows) else None
-        saving = max(iterations, QUICK_SOLVE) if matrix is None else iterations - FRESH_SOLVE
-        if (fresh := _offsets.estimate(self.objective, saving)) is not None:
-            parts = zip(self.states, (matrix := fresh).split(self.space.sizes), strict=True)
-            self.states = [state | {"offset_hessian": x} for state, x in parts]
-        if matrix is None or (fresh is None and iterations >= 3 * SLOW_SOLVE):
-            self.states = [{k: x for k, x in state.items() if k != "offset_hessian"} for state in self.states]
-            return False
-        system.preconditioner, system.options["stall"] = partial(_offsets.inverse, matrix), 0
-        self.floor = max(self.floor, _offsets.LEAST_DAMPING)
-        return True
-
-    def _precondition_from_products(self, system: IterativeSystem) -> None:
-        shared, space = self.shared, self.space
-        pairs = [state.get("pairs") for state in self.states]
-        if self._recycles and all(x is not None and x.shape[1] == shared.get("pairs") for x in pairs):
-            system.pairs, system.options["stall"] = torch.cat(pairs, 2), 0  # type: ignore[arg-type]
-        elif "last_step" in self.states[0] and self.settings["max_cg"] > 1:
-            system.guess = self._read("last_step")
-        if "probed" in shared and shared["step"] >= shared["probed"] + REFRESH:
-            for repeat in range(1 if "eigenvalues" in self.states[0] else 2):
-                seed = 2 * shared["step"] + repeat
-                self.states = _kronecker.probe(system.scaled_product, space, self.states, seed) or self.states
-            shared["probed"] = shared["step"]
-        if all("eigenvalues" in state for state in self.states):
-            system.preconditioner = partial(_kronecker.inverse, space, self.states)
-
-    @property
-    def _recycles(self) -> bool:
-        """Whether CG's directions precondition the next solves. For matrices, Kronecker factors do better."""
-        vectors = all(max(shape, default=1) == math.prod(shape) for shape in self.space.shapes)
-        return vectors and self.automatic and not self.box and "offset_hessian" not in self.states[0]
-
-    def _keep_pairs(self, system: IterativeSystem, found: Found) -> None:
-        """They stay useful only while the curvature changes slowly."""
-        last, most = system.solutions[-1], min(PAIRS, BASIS_ELEMENTS // self.space.size // 4)
-        self.shared["pairs"] = 0
-        if found.foreseen and most and len(last.directions):
-            pairs = torch.stack([last.directions, last.images])
-            pairs = (pairs if system.pairs is None else torch.cat([system.pairs, pairs], 1))[:, -most:]
-            parts = zip(self.states, pairs.split(self.space.sizes, 2), strict=True)
-            self.states, self.shared["pairs"] = [state | {"pairs": x} for state, x in parts], pairs.shape[1]
 
     def _damping(self, system: System, loss: float) -> float:
         """λ starts as a fraction of the curvature along the gradient."""
@@ -266,12 +213,8 @@ class NewtonStep(Step):
                 (shortest,) = self.ranks.numbers(last.directions.square().sum(1).min())
                 largest = 1 / (shortest or math.inf) - found.damping
                 shared["largest_curvature"] = max(largest, shared.get("largest_curvature", 0) / 10)
-            if self.root is None:
-                shared["cg_iterations"] = last.iterations
-                if self._recycles:
-                    self._keep_pairs(system, found)
-            if last.iterations >= SLOW_SOLVE * (1 if system.pairs is None else 3):
-                shared.setdefault("probed", -REFRESH)
+            if self.root is None and self.automatic:
+                self._note_solve(system, found, self.report.loss)
         if self.root and self.root.kind == "sketch":
             (rank,) = self.ranks.numbers(self.root.factor.effective_rank(shared["step"]).nan_to_num(0, 0, 0))
             shared["sketch_height"] = int(ROWS_PER_RANK * min(rank, len(self.root.factor.matrix)))
@@ -313,12 +256,8 @@ class NewtonStep(Step):
         return found, stationary
 
     def _describe(self, system: System, **outcome: Any) -> StepReport:
-        report = replace(self.report, preconditioner=self.root.kind if self.root else None, **outcome)
+        report = replace(self.report, preconditioner=self.name, **outcome)
         if not isinstance(system, IterativeSystem):
             return report
-        if self.root is None and self.settings["preconditioner"] is not None:
-            learnt = "kronecker" if all("eigenvalues" in state for state in self.states) else None
-            learnt = "offsets" if "offset_hessian" in self.states[0] else learnt
-            report = replace(report, preconditioner=learnt if self.automatic else "custom")  # type: ignore[arg-type]
         iterations = sum(solution.iterations for solution in system.solutions)
         return replace(report, cg_iterations=iterations, cg_exit=system.solutions[0].exit)

@@ -217,6 +217,13 @@ class Objective:
         terms = locate_terms(evaluation, self.space, self.cache.traits(closure).plans, squares_only)
         return Terms() if squares_only and not terms.least_squares else terms
 
+    def convex_head(self, i: int, linearisation: Linearisation) -> Head:
+        """The head that the Gauss-Newton matrix would have, even if this step uses the Hessian."""
+        if (head := linearisation.head).cuts or self.gauss_newton != "least squares":
+            return head
+        plans = self.cache.traits(self.curvature_closures[i]).plans
+        return Head(head.loss, self.space, locate_terms(Evaluation(head.loss, ()), self.space, plans, False))
+
     def _slopes(self, closure: Closure, evaluation: Evaluation) -> Slopes:
         terms = self._terms(closure, evaluation)
         return Slopes.of(Head(evaluation.loss, self.space, terms, graph=terms.reweighted))
@@ -248,7 +255,7 @@ class Objective:
             return [use(0, self.linearisation)]
         return self.evaluator.map(self.curvature_closures, lambda i, e: use(i, self._linearise(i, e)))
 
-    def _sum_linearised(self, use: Callable[[int, Linearisation], Tensor]) -> Tensor:
+    def sum_linearised(self, use: Callable[[int, Linearisation], Tensor]) -> Tensor:
         total: list[Tensor] = []
 
         def add(i: int, linearisation: Linearisation) -> None:
@@ -262,7 +269,7 @@ class Objective:
         return self.ranks.mean(lambda: self._frozen_gradient(self.trial_slopes()), self.space.size)
 
     def _frozen_gradient(self, slopes: list[Slopes]) -> Tensor:
-        return self._sum_linearised(lambda i, linearisation: linearisation.frozen_gradient(slopes[i]))
+        return self.sum_linearised(lambda i, linearisation: linearisation.frozen_gradient(slopes[i]))
 
     def product(self, vector: Tensor) -> Tensor:
         """G v."""
@@ -313,7 +320,7 @@ class Objective:
             self.differences = result is None
             return self.weights.new_zeros(()) if result is None else result
 
-        result = None if self.differences else self._sum_linearised(product)
+        result = None if self.differences else self.sum_linearised(product)
         return otherwise() if result is None or self.differences else result
 
     def _difference(self, vector: Tensor) -> Tensor:

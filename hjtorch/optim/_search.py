@@ -12,11 +12,12 @@ from hjtorch.optim._bounds import Box, bounded_step
 from hjtorch.optim._factor import FEW
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import wide
-from hjtorch.optim._systems import FactoredSystem, System
+from hjtorch.optim._systems import FactoredSystem, IterativeSystem, System
 
 ARMIJO = 1e-4
 SIZES = [1, 0.5, *(0.25**k for k in range(1, 24))]
-BENT_SIZES = 4  # the first ones
+BENT_TRIALS = 4  # the first ones
+RETRIES, RISE = 3, 4  # After CG, λ rises so often by this factor before the step is shortened.
 CORRECTIONS = 12
 MEMORY = 6  # corrections that Anderson's method combines
 GOAL, GAIN = 0.9, 0.15
@@ -103,11 +104,15 @@ class Search:
             return self._by_gradients(rate * newton, damping)
 
         bend = torch.zeros_like(newton)  # the correction that a step of size 1 is expected to need
-        for i, size in enumerate(SIZES):
+        retries = isinstance(system, IterativeSystem) and system.can_redamp and damping and not self.room
+        for i, size in enumerate([1] * RETRIES + SIZES if retries else SIZES):
+            if i and size == 1 and isinstance(system, IterativeSystem):
+                newton, bend = self.ranks.agree(system.redamp(damping := RISE * damping)), 0 * bend
+                descent, curvature, _ = self._measure(newton, damping)
             if i and foreseen(size * rate) <= self.rounding:
                 break
             straight, goal = size * rate * newton, self.loss - GOAL * foreseen(size * rate)
-            if system.bends and i < BENT_SIZES and rate <= 1:
+            if system.bends and i < BENT_TRIALS and rate <= 1:
                 trial = self._bend(straight, straight + size**2 * bend, size * rate, goal)
                 bend = (trial.step - straight) / size**2
             else:
@@ -221,20 +226,20 @@ class Search:
             step = ranks.agree(
                 bounded_step(system, damping, self.room, ranks) if self.room else system.solve(damping)
             )
-            scaled = step / system.units
-            slope, square = ranks.numbers(system.gradient @ step, scaled @ scaled)
-            descent = -slope
-            curvature = (
-                ranks.numbers(step @ system.product(step))[0] if self.room else descent - damping * square
-            )
-            if (
-                descent > 2 * self.rounding
-                or not damping * square > descent / 2
-                or damping <= system.least_damping
-            ):
+            descent, curvature, damped = self._measure(step, damping)
+            if descent > 2 * self.rounding or not damped > descent / 2 or damping <= system.least_damping:
                 break
+        return step, descent, curvature, damping
+
+    def _measure(self, step: Tensor, damping: float) -> tuple[float, float, float]:
+        """For a solution δ: −gᵀδ, δᵀG δ and λ ‖δ / units‖²."""
+        system, scaled = self.system, step / self.system.units
+        descent, square = self.ranks.numbers(-(system.gradient @ step), scaled @ scaled)
+        curvature = descent - damping * square
+        if self.room:
+            (curvature,) = self.ranks.numbers(step @ system.product(step))
         self.mean_curvature = curvature / square if square else 0.0
-        return step, descent, min(max(curvature, 0), descent), damping
+        return descent, min(max(curvature, 0), descent), damping * square
 
     def _weights(self, step: Tensor) -> Tensor:
         weights = (self.origin + step).to(self.start)
@@ -267,7 +272,7 @@ class Search:
                 best = Trial(step, value, count)
                 if value <= goal + self.rounding or last - value < GAIN * (value - goal):
                     break
-            elif value == math.inf or (misses := misses + 1) > 1:
+            elif value == math.inf or (misses := misses + 1) > self.system.misses:
                 break
             change = self.system.correction(step, straight, size)
             corrected = [*corrected, step + change][-MEMORY:]

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hjtorch.optim._cg import Solution, conjugate_gradients, recycle
+from hjtorch.optim._cg import Solution, conjugate_gradients, recycle, shifted
 from hjtorch.optim._factor import QRFactor
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._root import Root
@@ -21,6 +21,7 @@ class System(Protocol):
 
     Attributes:
         bends: whether `correction` can be used.
+        misses: the corrections that may fail to lower the loss before the search gives up on them.
         negligible: a fall of the loss that is not worth a step.
         noise: the error of the loss that comes from rounding the residuals, where that is known.
         least_damping: with less, the gradient's rounding errors would throw redundant parameters far away.
@@ -29,6 +30,7 @@ class System(Protocol):
     gradient: Tensor
     units: Tensor
     bends: bool
+    misses: int
     negligible: float
     noise: float
     least_damping: float
@@ -47,6 +49,8 @@ class System(Protocol):
 
 
 class FactoredSystem:
+    misses = 1
+
     def __init__(self, objective: Objective, root: Root, decay: Tensor, weights: Tensor) -> None:
         self.objective, self.root, self.factor, self.matrix = objective, root, root.factor, root.factor.matrix
         self.penalty = decay if root.penalty is None else decay + root.penalty
@@ -114,6 +118,8 @@ class IterativeSystem:
         solutions: CG's, in the order of the solves.
     """
 
+    misses = 0
+
     def __init__(
         self,
         objective: Objective,
@@ -164,6 +170,17 @@ class IterativeSystem:
             self.solutions[-1] = self.solutions[-1]._replace(directions=b[:0], images=b[:0])
         self.solutions.append(solution)
         return solution.step * (largest * self.units)
+
+    @property
+    def can_redamp(self) -> bool:
+        """Whether the last solution lies within the directions that were kept."""
+        return self.bends and len(self.solutions[-1].directions) == self.solutions[-1].iterations
+
+    def redamp(self, damping: float) -> Tensor:
+        """The last solution for a larger λ, within the directions that CG found."""
+        self.solutions[-1] = shifted(self.solutions[-1], -self.units * self.gradient, damping - self.damping)
+        self.damping = damping
+        return self.solutions[-1].step * self.units
 
     def correction(self, step: Tensor, straight: Tensor, size: float) -> Tensor:
         """Within the directions that CG found, for one backward pass and no products."""

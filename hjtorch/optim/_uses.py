@@ -37,12 +37,16 @@ class Use(NamedTuple):
             own = _elementwise_gradient(node, self.slot, gradient)
             own = own.movedim(self.batch_axes, tuple(range(len(self.batch_axes))))
             return own.reshape(-1, self.columns.numel()), None
-        left, right = factor_slots(node)
-        other = saved_factor(node, left if self.slot == right else right).detach()
-        own, other = (x[:, None] if x.dim() == 1 else x for x in (gradient, other))
-        if self.slot == left:
-            own, other = own.mT, other.mT
-        return own.flatten(end_dim=-2), other.flatten(end_dim=-2)
+        assert self.slot is not None
+        return product_rows(node, self.slot, gradient), product_rows(node, self.slot)
+
+
+def product_rows(node: Node, slot: int, gradient: Tensor | None = None) -> Tensor:
+    """For a matrix product with a weight in `slot`: the rows of its result's gradient, or of its input."""
+    left, right = factor_slots(node)
+    x = saved_factor(node, left if slot == right else right).detach() if gradient is None else gradient
+    x = x[:, None] if x.dim() == 1 else x
+    return (x.mT if slot == left else x).flatten(end_dim=-2)
 
 
 def _elementwise_gradient(node: Node, slot: int | None, gradient: Tensor) -> Tensor:

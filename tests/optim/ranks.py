@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from hjtorch.optim import HessianFree, _newton, _schedule
-from tests.optim.problems import closure_for, flat, regression
+from hjtorch.optim import HessianFree, _preconditioning, _schedule
+from tests.optim.problems import classification, closure_for, flat, regression, train
 
 
-def iterates(stochastic, gauss_newton, sub_batch, rank=None):
+def iterates(stochastic, gauss_preconditioning, sub_batch, rank=None):
     """Eight steps on one rank's half of the data, or with no rank on all of it."""
     torch.manual_seed(1)
     model, x, y = regression(nn.Tanh(), nn.Linear(6, 40), nn.Tanh(), nn.Linear(40, 6))
@@ -22,7 +22,7 @@ def iterates(stochastic, gauss_newton, sub_batch, rank=None):
     group = None if rank is None else dist.group.WORLD
     optimizer, history = HessianFree(model.parameters(), stochastic=stochastic, process_group=group), []
     rows, few = (slice(None, n) if rank is None else slice(rank, n, 2) for n in (32, 16))
-    closures = [closure_for(model, x[r], y[r], gauss_newton) for r in (rows, few)[: 1 + sub_batch]]
+    closures = [closure_for(model, x[r], y[r], gauss_preconditioning) for r in (rows, few)[: 1 + sub_batch]]
     for _ in range(8):
         loss = optimizer.step(*closures)
         report = optimizer.last_step
@@ -30,6 +30,16 @@ def iterates(stochastic, gauss_newton, sub_batch, rank=None):
             (flat(model.parameters()), loss, report.cg_iterations, report.products, report.step_size)
         )
     return history
+
+
+def preconditioned(norm, rank=None):
+    """Ten steps with Kronecker factors, which are learnt from products if the model has a `norm`."""
+    model, x, y = classification(*[nn.LayerNorm(12)] * norm)
+    optimizer = HessianFree(model.parameters(), process_group=None if rank is None else dist.group.WORLD)
+    rows = slice(None) if rank is None else slice(rank, None, 2)
+    train(optimizer, closure_for(model, x[rows], y[rows], loss=nn.functional.cross_entropy), 10)
+    assert optimizer.last_step.preconditioner == "kronecker"
+    return flat(model.parameters())
 
 
 def collecting(rank=None):
@@ -84,10 +94,11 @@ SLOW_SOLVE = 4  # so that eight steps reach the automatic preconditioner
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), sys.argv[2]
     warnings.simplefilter("ignore")
-    _newton.SLOW_SOLVE = SLOW_SOLVE
+    _preconditioning.SLOW_SOLVE = SLOW_SOLVE
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=10), world_size=2, rank=rank)
     results = {setup: iterates(*setup, rank) for setup in SETUPS}
     results |= {fault: trouble(*fault, rank) for fault in FAULTS} | {"wrapped": wrapped()}
+    results["preconditioned"] = [preconditioned(norm, rank) for norm in (False, True)]
     results["collecting"] = collecting(rank)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()

@@ -43,6 +43,15 @@ def test_negative_curvature_exits_downhill():
     assert solution.step @ a @ solution.step / 2 < b @ solution.step
 
 
+def test_a_shifted_solution_is_the_minimiser_within_the_same_directions():
+    a, b = positive_definite(30, 1), torch.randn(30, dtype=torch.float64)
+    first = solve(a, b, cap=6, precondition=positive_definite(30, 2).mv)
+    shifted, matrix, basis = _cg.shifted(first, b, 0.7), a + 0.7 * torch.eye(30).double(), first.directions
+    torch.testing.assert_close(shifted.step, torch.linalg.solve(basis @ matrix @ basis.T, basis @ b) @ basis)
+    torch.testing.assert_close(shifted.images, shifted.directions @ matrix)
+    torch.testing.assert_close(shifted.images @ shifted.directions.T, torch.eye(6).double())
+
+
 def test_probing_learns_a_kronecker_product():
     a = torch.kron(positive_definite(8, 2), positive_definite(12, 2))
     space = Space([{"params": [torch.zeros(8, 12, dtype=torch.float64, requires_grad=True)], "lr": 1}])
@@ -52,7 +61,7 @@ def test_probing_learns_a_kronecker_product():
     learnt = solve(
         a,
         b,
-        precondition=_kronecker.inverse(space, states, 0.0, torch.ones_like(b)),
+        precondition=_kronecker.inverse(space, states, [-1], 0.0, torch.ones_like(b)),
         tolerance=1e-3,
         remember=False,
     )

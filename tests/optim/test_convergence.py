@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hjtorch.optim import HessianFree, _newton
+from hjtorch.optim import HessianFree, _dense_layers, _preconditioning
 from tests.optim.problems import both_curvatures, both_regimes, closure_for, regression, train
 
 pytestmark = pytest.mark.filterwarnings("error:HessianFree")
@@ -207,6 +207,7 @@ def test_weight_decay_cannot_erase_the_weights_on_a_flat_start():
 
 
 def test_directions_of_earlier_steps_save_products_and_resume(monkeypatch):
+    monkeypatch.setattr(_dense_layers, "_find", lambda head: {})  # Their factors would be exact here.
     x = torch.randn(400, 100, dtype=torch.float64) @ (torch.eye(100) + 0.3 * torch.randn(100, 100)).double()
     best = torch.randn(100, dtype=torch.float64) / 30
 
@@ -224,7 +225,7 @@ def test_directions_of_earlier_steps_save_products_and_resume(monkeypatch):
 
     recycling = products(False)
     assert products(True) == recycling
-    monkeypatch.setattr(_newton, "PAIRS", 0)
+    monkeypatch.setattr(_preconditioning, "PAIRS", 0)
     assert recycling < products(False) / 2
 
 

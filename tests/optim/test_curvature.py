@@ -7,21 +7,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.functional import hessian, jacobian
 
-from hjtorch.optim._closure import Cache
-from hjtorch.optim._misuse import OutsideGradients
-from hjtorch.optim._objective import Objective
-from hjtorch.optim._ranks import Ranks
-from hjtorch.optim._space import Space
-from tests.optim.problems import both_curvatures, closure_for, flat, regression
-
-
-def objective_for(params, closure, need, find=False, differences=False, separate=False):
-    space, closures = Space([{"params": list(params), "lr": 1}]), [closure]
-    others = [lambda: closure()] if separate else closures
-    objective = Objective(closures, others, Ranks(None, space), Cache(), OutsideGradients())
-    objective.gauss_newton, objective.differences = "all" if find else "none", differences
-    with torch.no_grad():
-        return objective, objective.start(space.read(), need)[1]
+from tests.optim.problems import both_curvatures, closure_for, flat, objective_for, regression
 
 
 def as_function(model, x):
@@ -94,7 +80,10 @@ def test_outputs_are_found_in_the_graph(name):
     params = list(model.parameters())
     matrix = dense(as_function(model, x), lambda z, v: LOSSES[name](z, y, v), flat(params), True)
     check(
-        params, lambda: LOSSES[name](model(x), y, torch.cat([p.flatten() for p in params])), matrix, find=True
+        params,
+        lambda: LOSSES[name](model(x), y, torch.cat([p.flatten() for p in params])),
+        matrix,
+        find="all",
     )
 
 

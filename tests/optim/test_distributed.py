@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from hjtorch.optim import _newton
+from hjtorch.optim import _preconditioning
 from tests.optim import ranks
 from tests.optim.problems import assert_identical
 
@@ -27,9 +27,16 @@ def results(tmp_path_factory, pytestconfig):
 
 @pytest.mark.parametrize("setup", ranks.SETUPS, ids=str)
 def test_two_ranks_equal_one_process(results, setup, monkeypatch):
-    monkeypatch.setattr(_newton, "SLOW_SOLVE", ranks.SLOW_SOLVE)
+    monkeypatch.setattr(_preconditioning, "SLOW_SOLVE", ranks.SLOW_SOLVE)
     assert_identical(results[0][setup], results[1][setup])
     torch.testing.assert_close(results[0][setup], ranks.iterates(*setup), rtol=1e-8, atol=1e-8)
+
+
+def test_two_ranks_precondition_as_one_process_does(results, monkeypatch):
+    monkeypatch.setattr(_preconditioning, "SLOW_SOLVE", ranks.SLOW_SOLVE)
+    alone = [ranks.preconditioned(norm) for norm in (False, True)]
+    assert_identical(results[0]["preconditioned"], results[1]["preconditioned"])
+    torch.testing.assert_close(results[0]["preconditioned"], alone, rtol=1e-8, atol=1e-8)
 
 
 def test_two_ranks_collect_batches_as_one_process_does(results):

@@ -13,8 +13,7 @@ from hjtorch.optim import HessianFree, _assembly, _uses
 from hjtorch.optim._assembly import jacobian_root
 from hjtorch.optim._cost import Costs
 from hjtorch.optim._factor import Factor, elements, factor_of
-from tests.optim.problems import closure_for, flat, regression, train
-from tests.optim.test_curvature import objective_for
+from tests.optim.problems import closure_for, flat, objective_for, regression, train
 
 POINTS = 40
 

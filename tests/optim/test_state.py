@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from hjtorch.optim import HessianFree, _newton
+from hjtorch.optim import HessianFree, _preconditioning
 from tests.optim.problems import (
     assert_identical,
     both_regimes,
@@ -38,7 +38,7 @@ def test_frozen_unused_and_empty(stochastic):
 
 @both_regimes
 def test_groups_can_be_thawed_and_added(stochastic, monkeypatch):
-    monkeypatch.setattr(_newton, "SLOW_SOLVE", 1)
+    monkeypatch.setattr(_preconditioning, "SLOW_SOLVE", 1)
     model, x, y = regression()
     optimizer = HessianFree(
         [{"params": [model[0].weight], "lr": 0}, {"params": model[2].parameters()}], stochastic=stochastic
@@ -79,7 +79,7 @@ def test_schedulers(stochastic, recwarn):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.filterwarnings("ignore:HessianFree")
 def test_resuming_gives_the_same_iterates(stochastic, dtype, device, monkeypatch):
-    monkeypatch.setattr(_newton, "SLOW_SOLVE", 1)
+    monkeypatch.setattr(_preconditioning, "SLOW_SOLVE", 1)
     (model, x, y), (resumed, _, _) = ([t.to(device, dtype) for t in regression(seed=s)] for s in (0, 1))
     optimizer, file = HessianFree(model.parameters(), stochastic=stochastic), io.BytesIO()
     train(optimizer, closure_for(model, x, y), 4)

@@ -95,7 +95,7 @@ def test_terms_may_be_returned_as_outputs(outputs, reduce):
 def test_likelihoods_are_cut_at_their_logits(loss):
     model, x, y = regression(points=8)
     matrix = dense(as_function(model, x), lambda z, _: loss(z, y), flat(model.parameters()), True)
-    check(model.parameters(), closure_for(model, x, y, False, loss), matrix, find=True)
+    check(model.parameters(), closure_for(model, x, y, False, loss), matrix, find="all")
 
 
 def test_losses_of_each_example_as_outputs():
