@@ -112,7 +112,7 @@ def rows_by_autograd(params, blocks):
 
 def root_of(params, blocks, count, height=None):
     objective, gradient = objective_for(
-        params, lambda: sum((r * r).sum() / 2 for r in blocks()), "jacobian", True
+        params, lambda: sum((r * r).sum() / 2 for r in blocks()), "jacobian", "all"
     )
     with torch.no_grad():
         return jacobian_root(objective, [count], height or count, 200, seed=1), objective, gradient
