@@ -34,7 +34,8 @@ A full-batch step
     _systems       the damped Newton system, solved by a factor or by conjugate gradients
     _factor        Cholesky and QR factors
     _cg            conjugate gradients, and a preconditioner from its earlier directions
-    _preconditioning  chooses among the next three for conjugate gradients, and renews them
+    _preconditioning
+                   chooses among the next three for conjugate gradients, and renews them
     _dense_layers  Kronecker factors of a model of dense layers, read from its graph
     _kronecker     Kronecker factors of any model, learnt from products
     _offsets       a preconditioner for the offsets of log-sum-exp layers

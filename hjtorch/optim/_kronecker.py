@@ -1,4 +1,4 @@
-"""The preconditioner of the full-batch regime: Kronecker factors of the curvature, learnt from products.
+"""Kronecker factors of the curvature of any model, learnt from products, to precondition a full batch.
 
 If a weight matrix's block of G is A ⊗ B, a random probe V has the product Y = A V B, so E[Y Yᵀ] ∝ A² and
 E[YᵀY] ∝ B². Probes are vectors of parameters, so this needs no layer hooks and is the same on any number of

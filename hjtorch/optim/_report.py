@@ -28,7 +28,7 @@ class StepReport:
         evaluations: the calls to the closures.
         preconditioner: "jacobian" for the factor of the exact Gauss-Newton matrix, "sketch" for that of a
             sketch of the Jacobian, "dense" for that of the whole curvature of a few parameters, "offsets" for
-            that of an estimate from log-sum-exp layers, "kronecker" or "soap" for learnt Kronecker factors,
+            that of an estimate from log-sum-exp layers, "kronecker" or "soap" for Kronecker factors,
             "custom" for the user's function, or None.
         differences: whether the products came from central differences, for want of second derivatives.
         collected: the batches whose gradients wait for the next stochastic update. If it is above 0, this
