@@ -3,7 +3,9 @@
 Each gradient is reshaped to a matrix X. U and W follow the eigenvectors of the running averages of X Xᵀ and
 XᵀX, and v is the running average of (UᵀX W)². Then
 
-    P(M) = U [(UᵀM W) / √(v + FLOOR · mean v)] Wᵀ.
+    P(M) = s U [(UᵀM W) / √(v + FLOOR · mean v)] Wᵀ,
+
+where s is 1, or less for a matrix with many more columns than rows.
 """
 
 import math
@@ -20,6 +22,7 @@ FLOOR = 1e-3
 MAX_SIDE = 512  # a longer side keeps the identity as its basis
 SHIFT = 1e-3
 ROUNDING = 300  # rounding errors of a weight's gradient, below which that of its bias is damped
+LEAST_FACTOR = 0.2  # A wide matrix need not be a layer: it may be a short table of embeddings.
 
 
 @cache
@@ -27,6 +30,15 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """The squarest matrix that splits the axes in two, which also suits weights stacked over layers."""
     splits = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
     return min(splits, key=max)
+
+
+@cache
+def width_factor(shape: tuple[int, ...]) -> float:
+    """s. The noise that an update adds to a layer's outputs grows as the root of its number of inputs."""
+    if len(shape) < 2 or math.prod(shape[1:]) == 1:  # `matrix_shape` makes a row of a vector or a column.
+        return 1.0
+    m, n = matrix_shape(shape)
+    return min(1.0, max(LEAST_FACTOR, math.sqrt(2 * m / n)))
 
 
 def _has_basis(side: int, other: int) -> bool:
@@ -79,11 +91,11 @@ def update(state: State, gradient: Tensor, changes_basis: Callable[[int, int], b
     return new
 
 
-def apply(state: State, vector: Tensor, weight: State | None) -> Tensor:
-    """P(vector), as a matrix. For a bias, `weight` may be the state of its layer's weight.
+def apply(state: State, vector: Tensor, weight: State | None, factor: float) -> Tensor:
+    """P(vector), as a matrix, for s = `factor`.
 
-    Before batch norm, the gradient of a bias is only rounding error. If P enlarged that, the bias would
-    wander, and the running mean would lag behind it.
+    For a bias, `weight` may be the state of its layer's weight. Before batch norm, the gradient of a bias is
+    only rounding error. If P enlarged that, the bias would wander, and the running mean would lag behind it.
     """
     variance, left, right = state["variance"], state.get("left"), state.get("right")
     scale, limits = variance.add(variance.mean(), alpha=FLOOR), torch.finfo(variance.dtype)
@@ -91,4 +103,6 @@ def apply(state: State, vector: Tensor, weight: State | None) -> Tensor:
         scale.add_(weight["variance"].mean(), alpha=(ROUNDING * limits.eps) ** 2)
     scale.clamp_min_(limits.tiny).rsqrt_()
     scale.mul_(rotate(vector.view(variance.shape), left, right))
+    if factor != 1:
+        scale.mul_(factor)
     return rotate(scale, left, right, back=True)

@@ -2,9 +2,9 @@
 
 With m a running average of the gradient, d = P m, and κ the running average of dᵀG d / mᵀd, an update is
 
-    α = min(c/κ, √(trust / (κ mᵀd))),        w ← w − lr · α (d + weight_decay · w).
+    α = min(c/κ, √(trust / (κ mᵀd))),        w ← w − lr · α (d + s · weight_decay · w).
 
-The schedule gives c ≥ 1, the weights in m, and the steps that are updates.
+The factor s is that of P. The schedule gives c ≥ 1, the weights in m, and the steps that are updates.
 """
 
 import math
@@ -146,7 +146,8 @@ class StochasticStep(Step):
             size = self._step_size(abs(report.loss), count, *numbers)
         rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
         if any(decays := space.option("weight_decay")):
-            shrinks = (min(rate * decay, MAX_SHRINK) for rate, decay in zip(rates, decays, strict=True))
+            terms = zip(rates, decays, self._width_factors(), strict=True)
+            shrinks = (min(math.prod(term), MAX_SHRINK) for term in terms)
             weights = weights * space.spread([1 - shrink for shrink in shrinks])
         weights = weights - space.spread(rates) * direction
         self._write("momentum", average)
@@ -161,8 +162,17 @@ class StochasticStep(Step):
         self.states = [
             _soap.update(state, g, self.schedule.changes_basis) if u else state for state, g, u in parts
         ]
-        rows = zip(self.states, space.views(momentum), self._layer_weights(), used, strict=True)
-        return space.join([_soap.apply(state, m, weight) if u else None for state, m, weight, u in rows])
+        layers, factors = self._layer_weights(), self._width_factors()
+        rows = zip(self.states, space.views(momentum), layers, factors, used, strict=True)
+        return space.join([_soap.apply(state, m, layer, s) if u else None for state, m, layer, s, u in rows])
+
+    def _width_factors(self) -> list[float]:
+        """The preconditioner's factors s. They do not pay where a scheduler shrinks the updates."""
+        settings, shapes = self.settings, self.space.shapes
+        soap = settings["preconditioner"] == "auto"
+        if soap and settings["average"] and settings["curvature_every"] is None:
+            return list(map(_soap.width_factor, shapes))
+        return [1.0] * len(shapes)
 
     def _layer_weights(self) -> list[State | None]:
         """In a model with batch norm, for each bias, the state of its layer's weight."""

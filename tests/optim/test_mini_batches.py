@@ -124,6 +124,21 @@ def test_a_long_run_reaches_the_least_squares_solution_of_noisy_data():
     assert F.mse_loss(model(a), b) < 1.005 * least
 
 
+@pytest.mark.parametrize("decay", [0.0, 0.5])
+@pytest.mark.parametrize(
+    ("options", "factors"),
+    [({}, [1, 0.25, 0.2]), ({"average": False}, [1, 1, 1]), ({"curvature_every": 1}, [1, 1, 1])],
+)
+def test_wide_matrices_move_and_decay_less(options, factors, decay):
+    """Every entry has the same value and gradient, so only the shapes set them apart."""
+    shapes = (32,), (32, 1), (1, 32), (1, 200)
+    params = [torch.ones(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    optimizer = HessianFree(params, 0.01, stochastic=True, weight_decay=decay, **options)
+    optimizer.step(lambda: sum(p.square().sum() for p in params) / 300)
+    vector, *matrices = (1 - p.mean().item() for p in params)
+    assert [move / vector for move in matrices] == pytest.approx(factors)
+
+
 def test_work_is_counted_for_matrices_and_kernels():
     model = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.BatchNorm1d(4), nn.Linear(10, 7))
     with _schedule.counting_work() as work:
