@@ -22,7 +22,7 @@ from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import State, wide
 from hjtorch.optim._uses import product_rows
 
-FLOOR = 1e-3
+FLOOR = 1e-6
 SAMPLES = 3  # rows for each result of a layer, with fewer of which Σ s sᵀ is too noisy and keeps its diagonal
 EIGH = 40  # the time of an eigendecomposition of size n, in n³ multiply-adds
 OVERHEAD = 2e6  # the time that Python spends on one layer in a product, in multiply-adds
@@ -165,7 +165,19 @@ def _draw(head: Head, scale: float) -> tuple[list[Tensor], Tensor]:
     for i, x, y in zip(head.direct, head.tangents([], own), images[count:], strict=True):
         if x is not None and y is not None:
             penalties[i] = (x * y.to_dense()).mean().abs()
-    return head.outputs.split(image.abs().sqrt_().copysign_(image)), penalties
+    return [_root(x) for x in head.outputs.split(image)], penalties
+
+
+def _root(image: Tensor) -> Tensor:
+    """The signed root of each entry. Where they sum to zero along an axis, as for a softmax, the roots do."""
+    if image.is_complex():
+        return torch.complex(_root(image.real), _root(image.imag))
+    root = image.abs().sqrt_().copysign_(image)
+    for axis in range(1, image.dim()):
+        balanced = image.sum(axis, True).abs_() < 1e-3 * image.abs().sum(axis, True)
+        excess = root.sum(axis, True) / root.abs().sum(axis, True)
+        root -= root.abs() * excess.where(balanced, 0)
+    return root
 
 
 def _spectrum(factor: Tensor) -> tuple[Tensor, Tensor | None]:

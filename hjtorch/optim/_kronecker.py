@@ -44,7 +44,7 @@ def _update(state: State, images: Tensor) -> State:
 
     Taken from the same few probes, the small eigenvalues would be far too small, and CG would suffer.
     """
-    new, spectra = dict(state), []
+    new, spectra = {key: x for key, x in state.items() if key not in ("left", "right")}, []
     for side, rows in (("left", images.transpose(0, 1)), ("right", images.permute(2, 0, 1))):
         rows, key = rows.flatten(1), f"{side}_covariance"
         full = min(images.shape[1:]) > 1 and len(rows) <= MAX_SIDE

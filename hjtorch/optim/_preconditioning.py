@@ -15,10 +15,9 @@ from hjtorch.optim._step import Step
 from hjtorch.optim._systems import IterativeSystem
 
 QUICK_SOLVE = 5  # the iterations that CG is assumed to need at least
-SLOW_SOLVE = 15  # a solve of this many iterations switches Kronecker factors on
-# Those of dense layers are cheap, so a shorter solve is enough if its step lowers the loss little. Until
-# then plain CG does better: in directions of low curvature, early steps fit what later steps have to undo.
-SHORTER_SOLVE, LITTLE = 7, 0.15
+# A solve of this many iterations switches Kronecker factors on. Until then plain CG does better: in
+# directions of low curvature, early steps fit what later steps have to undo, or saturate activations.
+SLOW_SOLVE = 15
 RENEWAL = 2.5  # times the cost of the factors of dense layers, which CG spends before they are renewed
 REFRESH = 3  # steps between updates of the factors that are learnt from products
 PATIENCE = 2  # of CG with either kind of factors
@@ -65,7 +64,7 @@ class PreconditionedStep(Step):
             self._keep_pairs(system, found.foreseen)
         if "layers_due" in shared:  # the iterations until the layers are read again
             shared["layers_due"] -= iterations
-        elif iterations >= (SHORTER_SOLVE if shared["progress"] < LITTLE else SLOW_SOLVE):
+        elif iterations >= SLOW_SOLVE:
             shared["layers_due"] = 0
         if iterations >= SLOW_SOLVE * (1 if system.pairs is None else 3):
             shared.setdefault("probed", -REFRESH)

@@ -5,7 +5,7 @@ XᵀX, and v is the running average of (UᵀX W)². Then
 
     P(M) = s U [(UᵀM W) / √(v + FLOOR · mean v)] Wᵀ,
 
-where s is 1, or less for a matrix with many more columns than rows.
+where s is 1, or less for a layer with many more inputs than outputs.
 """
 
 import math
@@ -22,7 +22,7 @@ FLOOR = 1e-3
 MAX_SIDE = 512  # a longer side keeps the identity as its basis
 SHIFT = 1e-3
 ROUNDING = 300  # rounding errors of a weight's gradient, below which that of its bias is damped
-LEAST_FACTOR = 0.2  # A wide matrix need not be a layer: it may be a short table of embeddings.
+LEAST_FACTOR = 0.2
 
 
 @cache
@@ -32,13 +32,10 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return min(splits, key=max)
 
 
-@cache
-def width_factor(shape: tuple[int, ...]) -> float:
-    """s. The noise that an update adds to a layer's outputs grows as the root of its number of inputs."""
-    if len(shape) < 2 or math.prod(shape[1:]) == 1:  # `matrix_shape` makes a row of a vector or a column.
-        return 1.0
-    m, n = matrix_shape(shape)
-    return min(1.0, max(LEAST_FACTOR, math.sqrt(2 * m / n)))
+def width_factor(weight: Tensor) -> float:
+    """s for a layer's weight. The noise that an update adds to an output grows as the root of its inputs."""
+    outputs, inputs = len(weight), weight.numel() / len(weight)
+    return min(1.0, max(LEAST_FACTOR, math.sqrt(2 * outputs / inputs)))
 
 
 def _has_basis(side: int, other: int) -> bool:

@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hjtorch.optim import _soap
 from hjtorch.optim._report import PreconditionerName, Status, StepReport
@@ -19,6 +19,7 @@ from hjtorch.optim._schedule import FixedSchedule, GrowingSchedule, counting_wor
 from hjtorch.optim._space import State
 from hjtorch.optim._step import Step
 
+LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d  # The first axis of their weights is that of the outputs.
 CURVATURE_DECAY = 0.9
 MAX_FALL = 0.15  # of the loss, to first order, in an update that goes beyond the quadratic model's minimum
 MAX_GAIN = 1.3  # the growth of the preconditioner between products that κ need not follow
@@ -146,8 +147,10 @@ class StochasticStep(Step):
             size = self._step_size(abs(report.loss), count, *numbers)
         rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
         if any(decays := space.option("weight_decay")):
-            terms = zip(rates, decays, self._width_factors(), strict=True)
-            shrinks = (min(math.prod(term), MAX_SHRINK) for term in terms)
+            factors = self._width_factors()
+            if self.ranks.count > 1:  # Their batches may have called different layers.
+                factors = self.ranks.agree(weights.new_tensor(factors)).tolist()
+            shrinks = (min(math.prod(term), MAX_SHRINK) for term in zip(rates, decays, factors, strict=True))
             weights = weights * space.spread([1 - shrink for shrink in shrinks])
         weights = weights - space.spread(rates) * direction
         self._write("momentum", average)
@@ -168,11 +171,12 @@ class StochasticStep(Step):
 
     def _width_factors(self) -> list[float]:
         """The preconditioner's factors s. They do not pay where a scheduler shrinks the updates."""
-        settings, shapes = self.settings, self.space.shapes
+        settings, weights = self.settings, set[int]()
         soap = settings["preconditioner"] == "auto"
         if soap and settings["average"] and settings["curvature_every"] is None:
-            return list(map(_soap.width_factor, shapes))
-        return [1.0] * len(shapes)
+            layers = (m for m in self.objective.evaluator.replay.modules if isinstance(m, LAYERS))
+            weights = {id(p) for m in layers for p in m.parameters(recurse=False) if p.dim() > 1}
+        return [_soap.width_factor(p) if id(p) in weights else 1.0 for p in self.space.params]
 
     def _layer_weights(self) -> list[State | None]:
         """In a model with batch norm, for each bias, the state of its layer's weight."""

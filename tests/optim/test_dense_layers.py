@@ -1,6 +1,7 @@
 """Kronecker factors that are read from the graph of a model of dense layers."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -83,23 +84,31 @@ def test_they_need_fewer_products_than_learnt_factors(gauss_newton, device, monk
         z, model = torch.randn(600, 40).double(), nn.Linear(40, 5).double().to(device)
         mix = torch.linalg.qr(torch.randn(40, 40)).Q * torch.logspace(0, -2, 40)[:, None]
         x, y = (z @ mix.double()).to(device), z[:, :5].softmax(1).to(device)
-        optimizer, products = HessianFree(model.parameters()), 0
+        optimizer, products = HessianFree(model.parameters()), Counter()
         while (model(x).softmax(1) - y).abs().max() > 1e-4:
             optimizer.step(closure_for(model, x, y, gauss_newton, F.cross_entropy))
-            products += optimizer.last_step.products
-            assert products < 1000 and optimizer.last_step.status == "ok"
+            products[optimizer.last_step.preconditioner] += optimizer.last_step.products
+            assert products.total() < 1000 and optimizer.last_step.status == "ok"
         assert optimizer.last_step.preconditioner == "kronecker"
-        return products
+        return products["kronecker"]
 
     products = solve()
     monkeypatch.setattr(_dense_layers, "_find", lambda head: {})
     assert products < solve() / 2
 
 
+def test_a_softmax_gets_no_curvature_for_shifting_all_logits():
+    torch.manual_seed(0)
+    model, x, y = nn.Linear(6, 5).double(), torch.randn(200, 6).double(), torch.randint(5, (200,))
+    (state,) = layers_of([*model.parameters()], lambda: F.cross_entropy(model(x), y)).factors(1.0, None)
+    values = state["eigenvalues"].sum(1)
+    assert values[0] < 1e-5 * values[1]
+    torch.testing.assert_close(state["left"][:, 0].abs(), torch.full((5,), 5**-0.5, dtype=torch.float64))
+
+
 @pytest.fixture
 def at_once(monkeypatch):
     monkeypatch.setattr(_preconditioning, "SLOW_SOLVE", 1)
-    monkeypatch.setattr(_preconditioning, "SHORTER_SOLVE", 1)
 
 
 def uses_layers(optimizer):
@@ -129,6 +138,15 @@ def test_a_saved_state_continues_with_the_same_steps(at_once, tmp_path):
     for net, opt in (model, optimizer), (twin, resumed):
         train(opt, closure_for(net, x, y, loss=F.cross_entropy), 5)
     assert_identical(model.state_dict(), twin.state_dict())
+
+
+def test_a_frozen_weight_may_be_released_after_the_factors_have_changed_in_kind(at_once):
+    model, x, y = classification()
+    optimizer = HessianFree(model.parameters(), weight_decay=1e-3)
+    for trained in True, False, True:
+        model[0].weight.requires_grad_(trained)
+        losses = train(optimizer, closure_for(model, x, y, loss=F.cross_entropy), 7)
+        assert losses[-1] < losses[0]
 
 
 def test_the_trained_parameters_may_change(at_once):

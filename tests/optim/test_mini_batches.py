@@ -129,14 +129,19 @@ def test_a_long_run_reaches_the_least_squares_solution_of_noisy_data():
     ("options", "factors"),
     [({}, [1, 0.25, 0.2]), ({"average": False}, [1, 1, 1]), ({"curvature_every": 1}, [1, 1, 1])],
 )
-def test_wide_matrices_move_and_decay_less(options, factors, decay):
-    """Every entry has the same value and gradient, so only the shapes set them apart."""
-    shapes = (32,), (32, 1), (1, 32), (1, 200)
-    params = [torch.ones(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    optimizer = HessianFree(params, 0.01, stochastic=True, weight_decay=decay, **options)
-    optimizer.step(lambda: sum(p.square().sum() for p in params) / 300)
-    vector, *matrices = (1 - p.mean().item() for p in params)
-    assert [move / vector for move in matrices] == pytest.approx(factors)
+def test_layers_with_many_inputs_move_and_decay_less(options, factors, decay):
+    """Every entry has the same value and gradient. The layout of a loose matrix is unknown."""
+    layers = [nn.Linear(*sides, bias=False).double() for sides in ((1, 32), (32, 1), (200, 1))]
+    loose = torch.ones(1, 32, dtype=torch.float64, requires_grad=True)
+    params = [loose, *(nn.init.ones_(layer.weight) for layer in layers)]
+
+    def closure():
+        entries = [loose, *(layer(torch.eye(layer.in_features).double()) for layer in layers)]
+        return sum(x.square().sum() for x in entries) / 300
+
+    HessianFree(params, 0.01, stochastic=True, weight_decay=decay, **options).step(closure)
+    first, *others = (1 - p.mean().item() for p in params)
+    assert [move / first for move in others] == pytest.approx(factors)
 
 
 def test_work_is_counted_for_matrices_and_kernels():
