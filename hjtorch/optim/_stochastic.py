@@ -9,6 +9,7 @@ The factor s is that of P. The schedule gives c ≥ 1, the weights in m, and the
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -147,7 +148,7 @@ class StochasticStep(Step):
             size = self._step_size(abs(report.loss), count, *numbers)
         rates = [size * rate * u for rate, u in zip(space.option("lr"), used, strict=True)]
         if any(decays := space.option("weight_decay")):
-            factors = self._width_factors()
+            factors = self._width_factors
             if self.ranks.count > 1:  # Their batches may have called different layers.
                 factors = self.ranks.agree(weights.new_tensor(factors)).tolist()
             shrinks = (min(math.prod(term), MAX_SHRINK) for term in zip(rates, decays, factors, strict=True))
@@ -165,10 +166,11 @@ class StochasticStep(Step):
         self.states = [
             _soap.update(state, g, self.schedule.changes_basis) if u else state for state, g, u in parts
         ]
-        layers, factors = self._layer_weights(), self._width_factors()
-        rows = zip(self.states, space.views(momentum), layers, factors, used, strict=True)
+        layers = self._layer_weights()
+        rows = zip(self.states, space.views(momentum), layers, self._width_factors, used, strict=True)
         return space.join([_soap.apply(state, m, layer, s) if u else None for state, m, layer, s, u in rows])
 
+    @cached_property
     def _width_factors(self) -> list[float]:
         """The preconditioner's factors s. They do not pay where a scheduler shrinks the updates."""
         settings, weights = self.settings, set[int]()
