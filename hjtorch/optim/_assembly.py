@@ -8,6 +8,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
+from hjtorch.optim._centring import Centring, add_moments, centring
 from hjtorch.optim._curvature import Linearisation
 from hjtorch.optim._factor import FEW, factor_of
 from hjtorch.optim._graph import Edge, attempt, pull_back, walk
@@ -29,12 +30,20 @@ class Seen(IntFlag):
     COUPLED_PENALTY = auto()
     FLAT_TERM = auto()  # an output with a slope but no curvature, which no residual can stand for
     GUESS = auto()  # a layout, or a failure, that the check must judge
+    FIRST_LAYER = auto()
 
 
 def jacobian_root(
-    objective: Objective, residuals: list[int], height: int, max_loose: int, seed: int
+    objective: Objective,
+    residuals: list[int],
+    height: int,
+    max_loose: int,
+    seed: int,
+    centre: Tensor | None = None,
 ) -> Root | None:
     """The root with `height` rows, given each rank's number of residuals.
+
+    `centre` says which coordinates may be centred, unless they have a penalty.
 
     Returns None if the head is not diagonal, or if no layout with up to `max_loose` loose weights is right.
     """
@@ -45,6 +54,8 @@ def jacobian_root(
         seen = assembly.fill()
         if Seen.UNSUPPORTED in seen:
             return None
+        if centre is not None and Seen.FIRST_LAYER in seen and Seen.COUPLED_PENALTY not in seen:
+            assembly.centre(centre)
         if Seen.GUESS not in seen or not (wrong := assembly.wrong_parameters()):
             return assembly.root(seen)
         del assembly  # so that two matrices are never held
@@ -70,6 +81,11 @@ class Assembly:
         self.factor = factor_of(self.residuals.new_zeros(height, self.space.size))
         self.expected, self.penalty, self.direct = objective.weights.new_zeros(3, self.space.size)
         self.parts: dict[int, Part] = {}
+        self.centring: Centring | None = None
+
+    @cached_property
+    def moments(self) -> Tensor:
+        return self.residuals.new_zeros(4, self.space.size)
 
     @cached_property
     def probe(self) -> Tensor:
@@ -82,25 +98,37 @@ class Assembly:
         seen = Seen(reduce(or_, (flags for (flags,) in self.ranks.gather(compute, 1))))
         if Seen.UNSUPPORTED not in seen:
             self.ranks.sum(self.factor.matrix)
+            if Seen.PENALTY in seen:
+                self.ranks.sum(self.penalty)
         return seen
+
+    def centre(self, allowed: Tensor) -> None:
+        allowed = (allowed & (self.penalty == 0)).to(self.moments.device)
+        self.centring = centring(self.ranks.sum(self.moments), allowed, self.space.epsilon)
+        if self.centring:
+            self.centring.gradient(self.factor.matrix)
+
+    def _centred(self, gradient: Tensor) -> Tensor:
+        return self.centring.gradient(wide(gradient).clone()) if self.centring else wide(gradient)
 
     def root(self, seen: Seen) -> Root:
         root = Root("jacobian" if self.whole else "sketch", self.factor, parts=self.parts)
+        root.centring = self.centring
         if Seen.PENALTY in seen:
-            root.penalty, root.complete = wide(self.ranks.sum(self.penalty)), Seen.COUPLED_PENALTY not in seen
+            root.penalty, root.complete = wide(self.penalty), Seen.COUPLED_PENALTY not in seen
         if not self.objective.same_data:
-            root.remainder = wide(self.objective.gradient)
+            root.remainder = self._centred(self.objective.gradient)
             return root
         root.residuals = self.ranks.sum(self.residuals)
         if not self.whole or Seen.FLAT_TERM in seen:
-            root.remainder = wide(self.objective.gradient) - root.residuals @ self.factor.matrix
+            root.remainder = self._centred(self.objective.gradient) - root.residuals @ self.factor.matrix
         elif Seen.PENALTY in seen:
-            root.remainder = wide(self.ranks.sum(self.direct))
+            root.remainder = self._centred(self.ranks.sum(self.direct))
         return root
 
     def wrong_parameters(self) -> set[int]:
         """Those whose entries of probeᵀ A differ from autograd's by more than rounding explains."""
-        error = (self.probe @ self.factor.matrix - wide(self.ranks.sum(self.expected))).abs()
+        error = (self.probe @ self.factor.matrix - self._centred(self.ranks.sum(self.expected))).abs()
         norms, space = self.factor.diagonal.sqrt(), self.space
         typical = torch.cat([part.mean().expand(part.numel()) for part in space.views(norms)])
         right = error <= math.sqrt(space.epsilon) * (norms + typical + 1e-3 * norms.median())
@@ -132,6 +160,8 @@ class Assembly:
         self.offset, seen = self.offset + outputs.size, Seen(0)
         try:
             add_jacobian(matrix, rows, edges, linearisation, weights)
+            if layout.first_layers:
+                add_moments(self.moments, layout.first_layers, edges)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError):  # The layout does not fit this graph.
@@ -140,7 +170,7 @@ class Assembly:
         if space.size > FEW:
             seeds = outputs.split(rows.spread(self.probe, outputs) * weights)
             self.expected += space.join(pull_back(head.cuts, space.params, seeds))
-            seen = Seen.GUESS
+            seen = Seen.GUESS | Seen.FIRST_LAYER if layout.first_layers else Seen.GUESS
         factors, slopes = share / weights, outputs.join(head.output_slopes)
         if not weights.all():
             factors = factors.where(weights != 0, 0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hjtorch.optim._centring import FirstLayer, first_layers
 from hjtorch.optim._graph import Edge, pull_back
 from hjtorch.optim._space import Space, Vectors
 from hjtorch.optim._uses import Use, Uses
@@ -31,6 +32,7 @@ class Colour(NamedTuple):
 class Layout(NamedTuple):
     colours: list[Colour]
     loose: list[int]  # the parameters whose columns come from forward derivatives, one column at a time
+    first_layers: list[FirstLayer]
 
 
 def gradients_at(
@@ -46,13 +48,13 @@ class _Colouring:
         self.edges, self.root, self.block, self.uses = edges, root, block, uses
         self.weights = block.random(2)
 
-    def _pass(self, residuals: Tensor, factors: Tensor | float) -> list[Tensor]:
+    def gradients(self, residuals: Tensor, factors: Tensor | float) -> list[Tensor]:
         seed = torch.zeros_like(self.weights).index_copy_(0, residuals, self.weights[residuals] * factors)
         return [own for own, _ in gradients_at(self.uses, self.edges, self.root, self.block.split(seed)[0])]
 
     def tables(self, residuals: Tensor) -> list[Tensor] | None:
         """The tables of these residuals, or None if they cannot be one colour."""
-        plain, count = self._pass(residuals, 1.0), len(residuals)
+        plain, count = self.gradients(residuals, 1.0), len(residuals)
         largest = [own.abs().max(1, keepdim=True) for own in plain]
         used = [top.values[:, 0] > torch.finfo(top.values.dtype).tiny ** 0.5 for top in largest]
         owners = [torch.zeros_like(mask, dtype=torch.long) for mask in used]
@@ -60,7 +62,7 @@ class _Colouring:
             0, (count - 1).bit_length(), 5
         ):  # Each pass reads five bits of the owner's number.
             digits = torch.arange(count, device=residuals.device) >> shift & 31
-            tagged = self._pass(residuals, (1 - 2 * (digits & 1)) * (1 << (digits >> 1)))
+            tagged = self.gradients(residuals, (1 - 2 * (digits & 1)) * (1 << (digits >> 1)))
             for own, other, top, mask, owner in zip(plain, tagged, largest, used, owners, strict=True):
                 ratio = (other.gather(1, top.indices) / own.gather(1, top.indices)).where(mask[:, None], 1)
                 exponent = ratio.abs().log2().round().clamp(0, 15)
@@ -101,7 +103,7 @@ def _table(owners: Tensor, used: Tensor, count: int) -> Tensor | None:
 
 
 def loose_layout(space: Space) -> Layout:
-    return Layout([], list(range(len(space.params))))
+    return Layout([], list(range(len(space.params))), [])
 
 
 def find_layout(
@@ -114,13 +116,15 @@ def find_layout(
     found = [Uses(edges, cut, block, space, trained) for cut, block in zip(cuts, blocks, strict=True)]
     if unsupported := set().union(*(uses.unsupported for uses in found)):
         return find_layout(edges, cuts, outputs, space, loose | unsupported)
-    colours: list[Colour] = []
+    colours, first = list[Colour](), dict[int, FirstLayer]()
     for i, (cut, block) in enumerate(zip(cuts, blocks, strict=True)):
         uses, left = found[i], torch.arange(block.size, device=block.device)
         if not uses.found:
             colours.append(Colour(i, left, [], [], [], space.size))
             continue
         colouring = _Colouring(edges, cut, block, uses.found)
+        layers = first_layers(uses.found, colouring.gradients(left, 1.0), space.size)
+        first |= {layer.use.result: layer for layer in layers}
         for count in range(MAX_COLOURS):
             columns = block.shapes[0][-1] - count if len(block.shapes[0]) > 1 else 1
             residuals, tables = colouring.next_colour(left, max(1, columns))
@@ -133,4 +137,4 @@ def find_layout(
                 break
         if len(left):
             return loose_layout(space)
-    return Layout(colours, sorted(loose))
+    return Layout(colours, sorted(loose), [*first.values()])

@@ -126,15 +126,23 @@ class NewtonStep(PreconditionedStep):
             if shared.get("factored"):
                 iterations = self.settings["max_cg"]
             if height and (few or costs.pays(height, iterations)):
-                root = jacobian_root(
-                    objective, survey.residuals, height, costs.columns(iterations), shared["step"]
-                )
                 self.crowded = height < costs.residuals and wanted > 2 * height
+                centre = None if few or self.crowded else self._may_centre()
+                root = jacobian_root(
+                    objective, survey.residuals, height, costs.columns(iterations), shared["step"], centre
+                )
                 if root is None:
                     shared["next_jacobian"] = 2 * shared["step"] + 2
         if few and not (root and root.complete):
             root, self.crowded = dense_root(objective), False
         return root
+
+    def _may_centre(self) -> Tensor | None:
+        """Bounds, weight decay and unequal rates all refer to the parameters as they are."""
+        if len(set(self.space.option("lr"))) > 1:
+            return None
+        allowed = torch.ones_like(self.start, dtype=torch.bool) if self.decay is None else self.decay == 0
+        return allowed & self.box.lower.isinf() & self.box.upper.isinf() if self.box else allowed
 
     def _iterative(self, units: Tensor | None = None) -> IterativeSystem:
         """CG stops at a residual of min(η, √(‖g‖/‖g₀‖)) ‖g‖."""

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hjtorch.optim._centring import Centring
 from hjtorch.optim._curvature import Slopes
 from hjtorch.optim._factor import Factor
 from hjtorch.optim._jacobian import Rows
@@ -38,7 +39,10 @@ class Part(NamedTuple):
 
 @dataclass
 class Root:
-    """G = AᵀA + diag(penalty), and the gradient is Aᵀ residuals + remainder. None stands for zeros."""
+    """G = AᵀA + diag(penalty), and the gradient is Aᵀ residuals + remainder. None stands for zeros.
+
+    With a `centring`, these are by the centred coordinates.
+    """
 
     kind: Literal["jacobian", "sketch", "dense"]
     factor: Factor
@@ -47,6 +51,7 @@ class Root:
     residuals: Tensor | None = None
     remainder: Tensor | None = None
     parts: dict[int, Part] = field(default_factory=dict)  # by the closure's place in the list
+    centring: Centring | None = None
 
     def residuals_at(self, slopes: list[Slopes], ranks: Ranks) -> Tensor:
         """The residuals at other weights. They are NaN if the outputs there have other shapes."""

@@ -183,7 +183,11 @@ class Search:
         loss, gradient = self.objective.value_and_gradient(weights)
         if self.decay is not None:
             loss, gradient = loss + weights @ (self.decay * weights) / 2, gradient + self.decay * weights
-        return self.ranks.numbers(loss)[0], self.cast(gradient)
+        return self.ranks.numbers(loss)[0], self._centred(gradient)
+
+    def _centred(self, gradient: Tensor) -> Tensor:
+        centring = self.system.centring
+        return centring.gradient(self.cast(gradient).clone()) if centring else self.cast(gradient)
 
     def _withhold(self, trial: Trial) -> Trial:
         """Undo the moves that throw some of a few parameters away and add little to the fall of the loss."""
@@ -242,7 +246,8 @@ class Search:
         return descent, min(max(curvature, 0), descent), damping * square
 
     def _weights(self, step: Tensor) -> Tensor:
-        weights = (self.origin + step).to(self.start)
+        centring = self.system.centring
+        weights = (self.origin + (centring.step(step) if centring else step)).to(self.start)
         if self.box and self.room:  # Rounding must not leave a parameter just short of its bound.
             below, above = (x.to(weights.device) for x in (step <= self.room.lower, step >= self.room.upper))
             weights = self.box.project(self.box.lower.where(below, self.box.upper.where(above, weights)))
@@ -282,7 +287,7 @@ class Search:
 
     def _by_gradients(self, newton: Tensor, damping: float) -> Found:
         """Where rounding hides the fall of the loss, the slopes at the two ends of the step still show it."""
-        units, before = self.system.units, self.cast(self.gradient)
+        units, before = self.system.units, self._centred(self.gradient)
         moving = newton != 0
 
         def norm(g: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hjtorch.optim._centring import Centring
 from hjtorch.optim._cg import Solution, conjugate_gradients, recycle, shifted
 from hjtorch.optim._factor import QRFactor
 from hjtorch.optim._objective import Objective
@@ -20,6 +21,7 @@ class System(Protocol):
     """Its vectors have the dtype and the device of `gradient`, which includes the weight decay's.
 
     Attributes:
+        centring: if there is one, the vectors are in its coordinates.
         bends: whether `correction` can be used.
         misses: the corrections that may fail to lower the loss before the search gives up on them.
         negligible: a fall of the loss that is not worth a step.
@@ -29,6 +31,7 @@ class System(Protocol):
 
     gradient: Tensor
     units: Tensor
+    centring: Centring | None
     bends: bool
     misses: int
     negligible: float
@@ -53,6 +56,7 @@ class FactoredSystem:
 
     def __init__(self, objective: Objective, root: Root, decay: Tensor, weights: Tensor) -> None:
         self.objective, self.root, self.factor, self.matrix = objective, root, root.factor, root.factor.matrix
+        self.centring = root.centring
         self.penalty = decay if root.penalty is None else decay + root.penalty
         self.remainder = decay * weights if root.remainder is None else root.remainder + decay * weights
         self.gradient = (
@@ -119,6 +123,7 @@ class IterativeSystem:
     """
 
     misses = 0
+    centring: Centring | None = None
 
     def __init__(
         self,

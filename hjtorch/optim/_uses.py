@@ -26,6 +26,7 @@ class Use(NamedTuple):
     transposed: bool = False
     start: int | None = None  # the first of `columns`, if they are consecutive
     batch: int = 0  # the number of rows
+    on_data: bool = False  # whether the rows depend on no parameter
 
     def rows(self, edges: list[Edge], gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         """From the result's gradient: the part of each row's gradient that depends on it, and the other part.
@@ -107,7 +108,8 @@ class Uses:
                 if edge in columns:
                     continue
             for slot, source in shared.items():
-                self._add(_use(position[edge], node, slot, gradient, columns[source]), sources[source])
+                use = _use(position[edge], node, slot, gradient, columns[source])
+                self._add(use and use._replace(on_data=len(shared) == len(inputs)), sources[source])
         if root in columns:
             self._add(Use(position[root], None, columns[root].reshape(-1, 1), (), batch=1), sources[root])
 
