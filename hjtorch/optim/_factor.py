@@ -14,8 +14,8 @@ BLOCK = 160  # rows of a Gram matrix that one product computes
 
 
 def elements(height: int, width: int) -> int:
-    """The numbers that are held at once: A, a Gram matrix, its damped copy and the factor."""
-    return height * width + 3 * min(height, width) ** 2
+    """The numbers that are held at once: A, a Gram matrix and the factor."""
+    return height * width + 2 * min(height, width) ** 2
 
 
 def _add_gram(gram: Tensor, rows: Tensor) -> Tensor:
@@ -59,26 +59,26 @@ class Factor:
         self.shift = shift = self._positive(shift)
         if self.dual:
             self.inverse = 1 / shift if free is None else free / shift
-            system, chunk = (
-                shift.new_zeros(2 * self.matrix.shape[:1]),
-                max(512, CHUNK_ELEMENTS // len(self.matrix)),
-            )
-            for columns, scale in zip(
-                self.matrix.split(chunk, 1), self.inverse.sqrt().split(chunk), strict=True
-            ):
-                _add_gram(system, columns * scale)
-            system.diagonal().add_(1)
-        else:
-            system = self.gram.clone()
-            if free is not None:
-                system.mul_(free).mul_(free[:, None])
-            system.diagonal().add_(shift)
-        for power in range(16):
-            self.lower = shift[:0]
-            self.lower, failed = torch.linalg.cholesky_ex(system)
+        gram = self._dual_gram() if self.dual else self.gram
+        self.lower = lower = torch.empty_like(gram)
+        failed = shift.new_zeros((), dtype=torch.int32)
+        for excess in 0, *(EPSILON * 10**power for power in range(15)):
+            lower.copy_(gram)
+            if free is not None and not self.dual:
+                lower.mul_(free).mul_(free[:, None])
+            lower.diagonal().add_(1 if self.dual else shift).mul_(1 + excess)
+            # The transpose is laid out as LAPACK wants it, so the factor overwrites it without a copy.
+            torch.linalg.cholesky_ex(lower.T, upper=True, out=(lower.T, failed))
             if not failed:
                 break
-            system.diagonal().mul_(1 + EPSILON * 10**power)
+
+    def _dual_gram(self) -> Tensor:
+        """A E⁻¹ Aᵀ."""
+        height = len(self.matrix)
+        gram, chunk = self.matrix.new_zeros(height, height), max(512, CHUNK_ELEMENTS // height)
+        for columns, scale in zip(self.matrix.split(chunk, 1), self.inverse.sqrt().split(chunk), strict=True):
+            _add_gram(gram, columns * scale)
+        return gram
 
     def _positive(self, shift: Tensor) -> Tensor:
         shift = shift.maximum(EPSILON**2 * self.diagonal)
