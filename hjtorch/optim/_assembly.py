@@ -8,7 +8,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from hjtorch.optim._centring import Centring, add_moments, centring
+from hjtorch.optim._centring import Centring, Moments
 from hjtorch.optim._curvature import Linearisation
 from hjtorch.optim._factor import FEW, factor_of
 from hjtorch.optim._graph import Edge, attempt, pull_back, walk
@@ -82,10 +82,7 @@ class Assembly:
         self.expected, self.penalty, self.direct = objective.weights.new_zeros(3, self.space.size)
         self.parts: dict[int, Part] = {}
         self.centring: Centring | None = None
-
-    @cached_property
-    def moments(self) -> Tensor:
-        return self.residuals.new_zeros(4, self.space.size)
+        self.moments = Moments(self.residuals, self.space.size)
 
     @cached_property
     def probe(self) -> Tensor:
@@ -103,8 +100,8 @@ class Assembly:
         return seen
 
     def centre(self, allowed: Tensor) -> None:
-        allowed = (allowed & (self.penalty == 0)).to(self.moments.device)
-        self.centring = centring(self.ranks.sum(self.moments), allowed, self.space.epsilon)
+        self.ranks.sum(self.moments.sums)
+        self.centring = self.moments.centring(allowed & (self.penalty == 0), self.space.epsilon)
         if self.centring:
             self.centring.gradient(self.factor.matrix)
 
@@ -130,6 +127,9 @@ class Assembly:
         """Those whose entries of probeᵀ A differ from autograd's by more than rounding explains."""
         error = (self.probe @ self.factor.matrix - self._centred(self.ranks.sum(self.expected))).abs()
         norms, space = self.factor.diagonal.sqrt(), self.space
+        if self.centring:  # The rounding errors are those of the columns before they were centred.
+            weights, biases, centres = self.centring
+            norms = norms.index_add(0, weights, centres.abs() * norms[biases])
         typical = torch.cat([part.mean().expand(part.numel()) for part in space.views(norms)])
         right = error <= math.sqrt(space.epsilon) * (norms + typical + 1e-3 * norms.median())
         verdicts = self.ranks.numbers(*(part.all().float() for part in space.views(right)))
@@ -159,9 +159,7 @@ class Assembly:
             weights *= outputs.random(-1 - self.seed - self.offset).sign()  # The probes have other seeds.
         self.offset, seen = self.offset + outputs.size, Seen(0)
         try:
-            add_jacobian(matrix, rows, edges, linearisation, weights)
-            if layout.first_layers:
-                add_moments(self.moments, layout.first_layers, edges)
+            add_jacobian(matrix, rows, edges, linearisation, weights, self.moments)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError):  # The layout does not fit this graph.
@@ -170,7 +168,7 @@ class Assembly:
         if space.size > FEW:
             seeds = outputs.split(rows.spread(self.probe, outputs) * weights)
             self.expected += space.join(pull_back(head.cuts, space.params, seeds))
-            seen = Seen.GUESS | Seen.FIRST_LAYER if layout.first_layers else Seen.GUESS
+            seen = Seen.GUESS | Seen.FIRST_LAYER if self.moments.found else Seen.GUESS
         factors, slopes = share / weights, outputs.join(head.output_slopes)
         if not weights.all():
             factors = factors.where(weights != 0, 0)

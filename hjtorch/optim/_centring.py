@@ -1,41 +1,39 @@
-"""Steps as if the inputs of a network had a mean of zero.
+"""Steps as if the inputs of a network were centred.
 
-A first layer computes W x + b = W (x − m) + c, where m is the mean input and c = b + W m. Damping the change
-of c, not that of b, lets a neuron steepen about the middle of the data. Otherwise it steepens about the
-origin, which may lie in a corner or far outside. The *centred* coordinates have c in place of b.
+A first layer computes W x + b = W (x − m) + c, where m is the centre of its inputs and c = b + W m. Damping
+the change of c, not that of b, lets a neuron steepen about the middle of the data. Otherwise it steepens
+about the origin, which may lie in a corner or far outside. The *centred* coordinates have c in place of b.
+
+The centre is m = μ · μ² / (μ² + σ²), for the inputs' mean μ and variance σ². It stays near the origin if a
+few large inputs make up the mean. In both moments, an input counts by the squared gradient that reaches the
+layer there, so masked rows do not count, and points at which the neurons are saturated hardly do.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hjtorch.optim._factor import CHUNK_ELEMENTS
-from hjtorch.optim._graph import Edge
 from hjtorch.optim._space import wide
-from hjtorch.optim._uses import Use, product_rows
+from hjtorch.optim._uses import Use
 
-LEAST_VARIANCE = 100  # times epsilon · m². Centring a constant input would leave only rounding errors.
-
-
-class FirstLayer(NamedTuple):
-    """A matrix product of a weight with data, and the bias that is added to it."""
-
-    use: Use
-    weights: Tensor  # [results, inputs]: the Jacobian's columns
-    biases: Tensor  # [results, 1]
+# Centring a constant input would leave only rounding errors, so σ / |μ| must exceed both of these.
+LEAST_SPREAD, LEAST_EPSILONS = 1e-6, 100
 
 
-def first_layers(uses: list[Use], gradients: list[Tensor], size: int) -> list[FirstLayer]:
+def with_biases(uses: list[Use], gradients: list[Tensor], size: int) -> list[Use]:
     """From each use's rows of one gradient. A bias has the same rows as the product that it is added to."""
     own = [(use, rows) for use, rows in zip(uses, gradients, strict=True) if use.columns.max() < size]
-    return [
-        FirstLayer(use, use.columns.T if use.transposed else use.columns, bias.columns)
+    biases = {
+        id(use): bias.columns
         for use, rows in own
         if use.on_data and use.batch_axes is None and rows.any()
         for bias, others in own
         if bias.batch_axes is not None and torch.equal(rows, others)
-    ]
+    }
+    return [use._replace(biases=biases.get(id(use))) for use in uses]
 
 
 class Centring(NamedTuple):
@@ -43,34 +41,47 @@ class Centring(NamedTuple):
 
     weights: Tensor  # its column
     biases: Tensor  # the column of its bias
-    means: Tensor  # of its input
+    centres: Tensor  # of its input
 
     def gradient(self, gradient: Tensor) -> Tensor:
         """Turn gradients [..., parameters] into gradients by the centred coordinates, in place."""
-        for rows in torch.atleast_2d(gradient).split(max(1, CHUNK_ELEMENTS // len(self.means))):
-            rows.index_add_(1, self.weights, rows.index_select(1, self.biases).mul_(self.means), alpha=-1)
+        for rows in torch.atleast_2d(gradient).split(max(1, CHUNK_ELEMENTS // len(self.centres))):
+            rows.index_add_(1, self.weights, rows.index_select(1, self.biases).mul_(self.centres), alpha=-1)
         return gradient
 
     def step(self, step: Tensor) -> Tensor:
         """The change of the parameters, for this change of the centred coordinates."""
-        return step.index_add(0, self.biases, step[self.weights] * self.means, alpha=-1)
+        return step.index_add(0, self.biases, step[self.weights] * self.centres, alpha=-1)
 
 
-def add_moments(moments: Tensor, layers: list[FirstLayer], edges: list[Edge]) -> None:
-    """Add Σ 1, Σ x, Σ x² and Σ (the bias's column) over the inputs x, to each weight's column of [4, n]."""
-    for use, weights, biases in layers:
-        assert use.slot is not None
-        x = wide(product_rows(edges[use.result][0], use.slot))
-        parts = x.new_tensor(len(x)), x.sum(0), x.square().sum(0), len(x) * biases.to(x)
-        sums = torch.stack([part.expand(weights.shape) for part in parts]).flatten(1)
-        moments.index_add_(1, weights.flatten().to(moments.device), sums.to(moments.device))
+class Moments:
+    """Sums for each weight of a first layer, which can be added up over closures and ranks."""
 
+    def __init__(self, like: Tensor, size: int) -> None:
+        self.like, self.size, self.found = like, size, False
 
-def centring(moments: Tensor, allowed: Tensor, epsilon: float) -> Centring | None:
-    """It changes only `allowed` coordinates. Any such pairs give the same model, so a wrong one is safe."""
-    (weights,) = (moments[0].bool() & allowed).nonzero().T
-    means, squares, columns = moments[1:, weights] / moments[0, weights]
-    biases = columns.long()
-    varies = squares - means**2 > LEAST_VARIANCE * epsilon * means**2
-    kept = varies & (columns == biases) & allowed[biases] & (moments[0, biases] == 0)
-    return Centring(weights[kept], biases[kept], means[kept]) if kept.any() else None
+    @cached_property
+    def sums(self) -> Tensor:
+        """[6, size]: weighted sums of 1, x and x², and plain sums of 1, k and k² for the bias's column k."""
+        return self.like.new_zeros(6, self.size)
+
+    def add(self, uses: list[Use], parts: list[tuple[Tensor, Tensor | None]]) -> None:
+        for use, (gradients, inputs) in zip(uses, parts, strict=True):
+            if use.biases is not None and inputs is not None:
+                self.found, weights = True, use.columns.T if use.transposed else use.columns
+                x, counts = wide(inputs), wide(gradients).square().sum(1)
+                k = use.biases.to(x)
+                terms = counts.sum(), counts @ x, counts @ x.square(), k**0, k, k.square()
+                sums = torch.stack([term.expand(weights.shape) for term in terms]).flatten(1)
+                self.sums.index_add_(1, weights.flatten().to(self.like.device), sums.to(self.like))
+
+    def centring(self, allowed: Tensor, epsilon: float) -> Centring | None:
+        """It changes only `allowed` coordinates, and leaves out a weight that has several biases."""
+        sums, allowed = self.sums, allowed.to(self.like.device)
+        (weights,) = (sums[3].bool() & allowed).nonzero().T
+        means, squares = sums[1:3, weights] / sums[0, weights]
+        columns, squared_columns = sums[4:, weights] / sums[3, weights]
+        varies = squares - means**2 > (max(LEAST_SPREAD, LEAST_EPSILONS * epsilon) * means) ** 2
+        biases, centres = columns.long(), means * (means**2 / squares)
+        kept = varies & (squared_columns == columns**2) & allowed[biases] & (sums[3, biases] == 0)
+        return Centring(weights[kept], biases[kept], centres[kept]) if kept.any() else None

@@ -14,8 +14,8 @@ BLOCK = 160  # rows of a Gram matrix that one product computes
 
 
 def elements(height: int, width: int) -> int:
-    """The numbers that are held at once: A, a Gram matrix and the factor."""
-    return height * width + 2 * min(height, width) ** 2
+    """The numbers that are held at once: A, a Gram matrix, the factor, and as much for temporaries."""
+    return height * width + 3 * min(height, width) ** 2
 
 
 def _add_gram(gram: Tensor, rows: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hjtorch.optim._centring import Moments
 from hjtorch.optim._curvature import Linearisation
 from hjtorch.optim._factor import CHUNK_ELEMENTS
 from hjtorch.optim._graph import Edge, map_rows, pull_back
@@ -60,6 +61,7 @@ def add_jacobian(
     edges: list[Edge],
     linearisation: Linearisation,
     weights: Tensor,
+    moments: Moments,
 ) -> None:
     """Add the gradient of weights[i] · output[i] to the row of `matrix` that output i belongs to."""
     space, cuts, outputs = linearisation.space, linearisation.head.cuts, linearisation.head.outputs
@@ -72,6 +74,7 @@ def add_jacobian(
                 seed = torch.zeros_like(seed).index_copy_(0, residuals, seed[residuals])
             parts = gradients_at(colour.uses, edges, cuts[colour.block], block.split(seed)[0])
             _add_colour(matrix, colour, parts, offset, edges, space)
+            moments.add(colour.uses, parts)
         offset += len(colour.residuals)
     if rows.layout.loose:
         _add_columns(matrix, rows, linearisation, weights)

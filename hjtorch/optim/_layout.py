@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hjtorch.optim._centring import FirstLayer, first_layers
+from hjtorch.optim._centring import with_biases
 from hjtorch.optim._graph import Edge, pull_back
 from hjtorch.optim._space import Space, Vectors
 from hjtorch.optim._uses import Use, Uses
@@ -32,7 +32,6 @@ class Colour(NamedTuple):
 class Layout(NamedTuple):
     colours: list[Colour]
     loose: list[int]  # the parameters whose columns come from forward derivatives, one column at a time
-    first_layers: list[FirstLayer]
 
 
 def gradients_at(
@@ -103,7 +102,7 @@ def _table(owners: Tensor, used: Tensor, count: int) -> Tensor | None:
 
 
 def loose_layout(space: Space) -> Layout:
-    return Layout([], list(range(len(space.params))), [])
+    return Layout([], list(range(len(space.params))))
 
 
 def find_layout(
@@ -116,15 +115,14 @@ def find_layout(
     found = [Uses(edges, cut, block, space, trained) for cut, block in zip(cuts, blocks, strict=True)]
     if unsupported := set().union(*(uses.unsupported for uses in found)):
         return find_layout(edges, cuts, outputs, space, loose | unsupported)
-    colours, first = list[Colour](), dict[int, FirstLayer]()
+    colours: list[Colour] = []
     for i, (cut, block) in enumerate(zip(cuts, blocks, strict=True)):
         uses, left = found[i], torch.arange(block.size, device=block.device)
         if not uses.found:
             colours.append(Colour(i, left, [], [], [], space.size))
             continue
         colouring = _Colouring(edges, cut, block, uses.found)
-        layers = first_layers(uses.found, colouring.gradients(left, 1.0), space.size)
-        first |= {layer.use.result: layer for layer in layers}
+        uses.found = with_biases(uses.found, colouring.gradients(left, 1.0), space.size)
         for count in range(MAX_COLOURS):
             columns = block.shapes[0][-1] - count if len(block.shapes[0]) > 1 else 1
             residuals, tables = colouring.next_colour(left, max(1, columns))
@@ -137,4 +135,4 @@ def find_layout(
                 break
         if len(left):
             return loose_layout(space)
-    return Layout(colours, sorted(loose), [*first.values()])
+    return Layout(colours, sorted(loose))

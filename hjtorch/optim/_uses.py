@@ -27,6 +27,7 @@ class Use(NamedTuple):
     start: int | None = None  # the first of `columns`, if they are consecutive
     batch: int = 0  # the number of rows
     on_data: bool = False  # whether the rows depend on no parameter
+    biases: Tensor | None = None  # [results, 1]: for a first layer's weight, the columns of its bias
 
     def rows(self, edges: list[Edge], gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         """From the result's gradient: the part of each row's gradient that depends on it, and the other part.

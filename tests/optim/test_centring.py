@@ -1,4 +1,4 @@
-"""With a Jacobian, the steps of a network do not depend on where the origin of its inputs lies."""
+"""With a Jacobian, the steps of a network do not depend on how far away the origin of its inputs lies."""
 
 import copy
 from functools import partial
@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from hjtorch.optim import HessianFree
+from hjtorch.optim._assembly import jacobian_root
 from hjtorch.optim._cost import Costs
-from tests.optim.problems import flat
+from tests.optim.problems import flat, objective_for
 from tests.optim.test_jacobian import laplace, mlp
 
-OFFSET = torch.tensor([3.0, -7.0], dtype=torch.float64)
+OFFSET = torch.tensor([3e4, -7e4], dtype=torch.float64)
 
 
 @pytest.fixture(autouse=True)
@@ -70,13 +71,49 @@ def train(params, closure, steps=5, **options):
 
 @pytest.mark.parametrize("make", [partial(mlp, 2, 8, 4, 1), ByHand], ids=["linear", "by hand"])
 @pytest.mark.parametrize("loss", [equation, fit, sequences])
-def test_the_origin_of_the_inputs_does_not_matter(make, loss, device):
+def test_a_distant_origin_of_the_inputs_does_not_matter(make, loss, device):
     net, (x, y), offset = make().to(device, torch.float64), problem(device), OFFSET.to(device)
-    other, before = moved(net, offset), loss(net, x, y).item()
-    train(net.parameters(), partial(loss, net, x, y))
-    train(other.parameters(), partial(loss, other, x + offset, y))
-    assert loss(net, x, y) < before / 2
-    torch.testing.assert_close(other(x + offset), net(x), rtol=0, atol=1e-6)
+    before, results = loss(net, x, y).item(), []
+    for inputs, other in (x + offset, moved(net, offset)), (x - offset, moved(net, -offset)):
+        train(other.parameters(), partial(loss, other, inputs, y))
+        assert loss(other, inputs, y) < before / 2
+        results.append(other(inputs))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
+
+
+def test_masked_rows_do_not_move_the_centre():
+    net, (x, y) = mlp(2, 8, 4, 1).double(), problem()
+    other, padded = copy.deepcopy(net), F.pad(x, (0, 0, 0, 20), value=-999)
+    train(net.parameters(), partial(fit, net, x, y))
+    train(other.parameters(), lambda: F.mse_loss(other(padded)[:80, 0], y))
+    torch.testing.assert_close(flat(other.parameters()), flat(net.parameters()), rtol=0, atol=1e-6)
+
+
+def test_detail_at_the_origin_of_a_long_interval_is_resolved():
+    net, t = mlp(1, 12, 12, 1).double(), torch.linspace(0, 100, 300).double()[:, None].requires_grad_()
+
+    def decay():
+        u = net(t)
+        (slope,) = torch.autograd.grad(u.sum(), t, create_graph=True)
+        return (slope + u).square().mean() + (u[0, 0] - 1).square()
+
+    train(net.parameters(), decay, steps=40)
+    assert (net(t) - (-t).exp()).abs().max() < 1e-3
+
+
+def test_a_weight_with_two_biases_is_left_out():
+    (x, y), first, last = problem(), nn.Linear(2, 12).double(), nn.Linear(12, 1).double()
+    second = torch.randn(12, dtype=torch.float64, requires_grad=True)
+    params = [*first.parameters(), second, *last.parameters()]
+    for biases, centred in ([first.bias], True), ([first.bias, second], False):
+
+        def loss(biases=biases):
+            return sum(F.mse_loss(last(F.linear(x, first.weight, b).tanh())[:, 0], y) for b in biases)
+
+        objective, count = objective_for(params, loss, "jacobian", "all")[0], len(x) * len(biases)
+        with torch.no_grad():
+            root = jacobian_root(objective, [count], count, 0, 1, torch.ones(61, dtype=torch.bool))
+        assert (root.centring is not None) == centred
 
 
 def test_the_mean_is_over_all_closures():
@@ -93,12 +130,12 @@ def test_the_mean_is_over_all_closures():
 
 def test_a_bounded_constant_leaves_the_network_centred():
     (x, y), net, results = problem(), mlp(2, 8, 4, 1).double(), []
-    for offset in 0 * OFFSET, OFFSET:
+    for offset in -OFFSET, OFFSET:
         other, gain = moved(net, offset), torch.ones((), dtype=torch.float64, requires_grad=True)
         groups = [{"params": other.parameters()}, {"params": [gain], "bounds": (0.9, 1.1)}]
         train(groups, partial(lambda f, c, z: F.mse_loss(c * f(z)[:, 0], y), other, gain, x + offset))
         results.append(other(x + offset))
-    torch.testing.assert_close(*results, rtol=0, atol=1e-6)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-3)
 
 
 def linear_problem():
