@@ -28,9 +28,11 @@ class FixedSchedule:
 
     Attributes:
         fresh: the weight of the latest gradient, beside its running average, in the search direction.
+        partial_bases: whether the preconditioner gives long sides their leading eigenvectors.
     """
 
     fresh = 0.0
+    partial_bases = False
 
     def __init__(self, every: int) -> None:
         self.every = every
@@ -43,7 +45,7 @@ class FixedSchedule:
         return self.every > 0 and (update <= 2 * self.every or update % self.every == 0)
 
     def changes_basis(self, update: int, side: int) -> bool:
-        """Whether this update renews the preconditioner's basis for a side of this length."""
+        """Whether this update renews the preconditioner's basis of so many vectors."""
         return update < 5 or update % 5 == 0
 
     def momentum(self, update: int, limit: float) -> float:
@@ -73,6 +75,7 @@ class GrowingSchedule:
     """
 
     fresh = 0.2
+    partial_bases = True
 
     def __init__(self, losses: Sequence[float]) -> None:
         self.falling = losses[0] > FALLING * losses[1] > 0

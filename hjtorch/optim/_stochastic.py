@@ -163,9 +163,8 @@ class StochasticStep(Step):
             direction = momentum if preconditioner is None else space.operator(preconditioner)(momentum)
             return direction * space.spread([float(u) for u in used])
         parts = zip(self.states, space.views(gradient), used, strict=True)
-        self.states = [
-            _soap.update(state, g, self.schedule.changes_basis) if u else state for state, g, u in parts
-        ]
+        options = self.schedule.changes_basis, self.schedule.partial_bases
+        self.states = [_soap.update(state, g, *options) if u else state for state, g, u in parts]
         layers = self._layer_weights()
         rows = zip(self.states, space.views(momentum), layers, self._width_factors, used, strict=True)
         return space.join([_soap.apply(state, m, layer, s) if u else None for state, m, layer, s, u in rows])
