@@ -20,7 +20,7 @@ from bench.measure import Table, time_call
 from bench.optim import mlp
 from hjtorch.mnist import Settings
 from hjtorch.mnist._network import build_network
-from hjtorch.optim import HessianFree
+from hjtorch.optim import HessianFree, _soap
 from hjtorch.optim._objective import Objective
 
 BATCH = 64
@@ -56,9 +56,9 @@ def teacher_labels() -> Stream:
     return Stream(student, sample, F.cross_entropy)
 
 
-def wide() -> Stream:
+def wide(width: int = 384) -> Stream:
     """The same classes, and a net whose updates are costly beside its gradients."""
-    return teacher_labels()._replace(model=mlp(20, 384, 384, 10, activation=nn.ReLU))
+    return teacher_labels()._replace(model=mlp(20, width, width, 10, activation=nn.ReLU))
 
 
 class Sorter(nn.Module):
@@ -130,7 +130,7 @@ STREAMS = {
     make.__name__.replace("_", "-"): make
     for make in (noisy_regression, teacher_labels, sorting, patterns, characters)
 }
-PROBLEMS = STREAMS | {"wide": wide}
+PROBLEMS = STREAMS | {"wide": wide, "wider": partial(wide, 768)}
 
 
 def train(
@@ -195,12 +195,19 @@ def main() -> None:
     if args.device != "cpu":
         torch.set_default_device(args.device)
     table = Table("minibatch", args.device)
+
+    def compare(name: str, method: str, lr: float | None = None) -> None:
+        results = [train(PROBLEMS[name], seed, args.seconds, lr) for seed in args.seeds]
+        loss, steps = (statistics.median(column) for column in zip(*results, strict=True))
+        table.add(problem=name, method=method, loss=loss, steps=steps)
+
     for name in args.problems:
         train(PROBLEMS[name], 0, 0.05)  # first calls
+        if name == "wider":
+            with patch.object(_soap, "MAX_PARTIAL_SIDE", _soap.MAX_SIDE):
+                compare(name, "no partial bases")
         for lr in None, 0.003, 0.01, 0.03:
-            results = [train(PROBLEMS[name], seed, args.seconds, lr) for seed in args.seeds]
-            loss, steps = (statistics.median(column) for column in zip(*results, strict=True))
-            table.add(problem=name, method=f"AdamW({lr})" if lr else "HessianFree", loss=loss, steps=steps)
+            compare(name, f"AdamW({lr})" if lr else "HessianFree", lr)
     forward_mode(table)
 
 

@@ -25,6 +25,7 @@ The Jacobian as a matrix
     _uses          the places where a graph applies a weight to a batch
     _layout        which residual each row of a batch belongs to
     _jacobian      its rows and columns for one closure, whole or sketched
+    _centring      coordinates in which a first layer is damped as if its inputs were centred
     _assembly      joins them over closures and ranks, and checks the result against autograd
     _root          the result: a matrix A with AᵀA = G
 
