@@ -8,7 +8,8 @@ XᵀX, and v is the running average of (UᵀX W)². Then
 where s is 1, or less for a layer with many more inputs than outputs.
 
 A long side has a *partial* basis B, of the leading eigenvectors only. Its U is then [B, I − B Bᵀ], whose rows
-are still orthonormal, and its running average is that of X Xᵀ B.
+are still orthonormal, and its running average is that of X Xᵀ B. It would move rows that never had a
+gradient, such as an embedding's padding, so P leaves those out.
 """
 
 import math
@@ -26,6 +27,7 @@ FLOOR = 1e-3
 MAX_SIDE = 512  # with a whole basis
 MAX_PARTIAL_SIDE = 4096  # a longer side, such as a vocabulary, keeps the identity
 RANK = 64  # of a partial basis
+WAIT = 8  # gradients before it first turns. Fitted to fewer, it would leave too little variance outside it.
 SHIFT = 1e-3
 ROUNDING = 300  # rounding errors of a weight's gradient, below which that of its bias is damped
 LEAST_FACTOR = 0.2
@@ -93,7 +95,7 @@ def _follow(covariance: Tensor, basis: Tensor) -> Tensor:
     """
     whole = len(basis) == basis.shape[1]
     trace = covariance.trace() if whole else (covariance * basis).sum()
-    covariance = covariance / (trace.clamp_min(torch.finfo(basis.dtype).tiny) / len(basis))
+    covariance = covariance / (trace / len(basis)).clamp_min(torch.finfo(basis.dtype).tiny)
     image = torch.addmm(basis, covariance, basis, beta=SHIFT) if whole else covariance.add(basis, alpha=SHIFT)
     return torch.orgqr(*torch.geqrf(image))  # the Q of torch.linalg.qr, without the time that it spends on R
 
@@ -119,7 +121,9 @@ def update(state: State, gradient: Tensor, changes_basis: Callable[[int, int], b
         new[key] = torch.addmm(
             new[key], rows, rows.T if whole else rows.T @ old, beta=1 - weight, alpha=weight
         )
-        if changes_basis(count, rank):
+        if not whole:
+            new[f"{side}_seen"] = rows.abs().amax(1).add_(state.get(f"{side}_seen", 0)).sign_()
+        if changes_basis(count, rank) and (whole or count > WAIT):
             new[side] = _follow(new[key], old)
             overlap = old.T @ new[side]
             new[key] = new[key] if whole else new[key] @ overlap
@@ -145,4 +149,8 @@ def apply(state: State, vector: Tensor, weight: State | None, factor: float) -> 
     scale.mul_(rotate(vector.view(matrix_shape(vector.shape)), left, right))
     if factor != 1:
         scale.mul_(factor)
-    return rotate(scale, left, right, back=True)
+    result = rotate(scale, left, right, back=True)
+    for side, lines in ("left", result.T), ("right", result):
+        if (seen := state.get(f"{side}_seen")) is not None:
+            lines.mul_(seen)
+    return result

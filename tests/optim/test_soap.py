@@ -28,7 +28,7 @@ def frame(basis):
 
 @pytest.mark.parametrize("shape", [(LONG, 5), (5, LONG), (LONG, LONG + 1)], ids=str)
 def test_the_preconditioner_follows_its_formula(shape, device):
-    *gradients, vector = torch.randn(5, *shape, dtype=torch.float64, device=device)
+    *gradients, vector = torch.randn(_soap.WAIT + 3, *shape, dtype=torch.float64, device=device)
     state = after(gradients)
     u, w, variance = frame(state["left"]), frame(state["right"]), state["variance"]
     expected = u @ (u.T @ vector @ w / (variance + _soap.FLOOR * variance.mean()).sqrt()) @ w.T
@@ -66,6 +66,26 @@ def test_a_wide_layer_learns_faster_with_one(monkeypatch):
         torch.manual_seed(0)
         losses.append(wide_regression(400)[2])
     assert losses[0] < losses[1] / 2
+
+
+@pytest.mark.parametrize("padding", [0, LONG - 1])
+def test_rows_that_never_had_a_gradient_stay(padding):
+    table, targets = nn.Embedding(LONG, 8, padding_idx=padding), torch.randn(LONG, 8)
+    before, optimizer = table.weight.detach().clone(), HessianFree(table.parameters(), stochastic=True)
+    tokens = torch.cat([torch.tensor([padding]), torch.arange(100, 200)])
+    for _ in range(30):
+        some = tokens[torch.randint(len(tokens), (64,))]
+        optimizer.step(lambda some=some: F.mse_loss(table(some), targets[some]))
+    assert (table.weight != before).any(1).nonzero()[:, 0].tolist() == [*range(100, 200)]
+
+
+def test_a_zero_gradient_gives_finite_bases_if_subnormal_numbers_are_flushed():
+    torch.set_flush_denormal(True)
+    try:
+        state = after(torch.zeros(2000, 4, 4))
+    finally:
+        torch.set_flush_denormal(False)
+    assert state["left"].isfinite().all()
 
 
 def test_a_fixed_schedule_has_none():
