@@ -163,7 +163,7 @@ class Centred(nn.Module):
 
 
 def convection(centred: bool = True) -> Pinn:
-    """Unless the inputs are centred, a net can lower the loss by a jump that lies between the points."""
+    """Unless the inputs are centred, a net often lowers the loss by a jump that lies between the points."""
     box = torch.tensor([[0.0, 0], [2 * pi, 1]])
 
     def exact(z):
