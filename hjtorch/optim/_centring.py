@@ -10,6 +10,7 @@ layer there, so masked rows do not count, and points at which the neurons are sa
 """
 
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -23,9 +24,15 @@ from hjtorch.optim._uses import Use
 LEAST_SPREAD, LEAST_EPSILONS = 1e-6, 100
 
 
-def with_biases(uses: list[Use], gradients: list[Tensor], size: int) -> list[Use]:
-    """From each use's rows of one gradient. A bias has the same rows as the product that it is added to."""
-    own = [(use, rows) for use, rows in zip(uses, gradients, strict=True) if use.columns.max() < size]
+def with_biases(uses: list[Use], gradients: list[Tensor], sizes: list[int]) -> list[Use]:
+    """From each use's rows of one gradient. A bias has the same rows as the product that it is added to.
+
+    Both must be whole parameters, of these sizes. A slice is usually one of a residual network's stacked
+    layers, which all see much the same input.
+    """
+    whole = set(zip(accumulate([0, *sizes]), sizes, strict=False))
+    pairs = zip(uses, gradients, strict=True)
+    own = [(use, rows) for use, rows in pairs if (int(use.columns.min()), use.columns.numel()) in whole]
     biases = {
         id(use): bias.columns
         for use, rows in own

@@ -122,7 +122,7 @@ def find_layout(
             colours.append(Colour(i, left, [], [], [], space.size))
             continue
         colouring = _Colouring(edges, cut, block, uses.found)
-        uses.found = with_biases(uses.found, colouring.gradients(left, 1.0), space.size)
+        uses.found = with_biases(uses.found, colouring.gradients(left, 1.0), space.sizes)
         for count in range(MAX_COLOURS):
             columns = block.shapes[0][-1] - count if len(block.shapes[0]) > 1 else 1
             residuals, tables = colouring.next_colour(left, max(1, columns))
