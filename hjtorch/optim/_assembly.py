@@ -8,7 +8,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from hjtorch.optim._centring import Centring, Moments
+from hjtorch.optim._centring import Centring, Moments, centred
 from hjtorch.optim._curvature import Linearisation
 from hjtorch.optim._factor import FEW, factor_of
 from hjtorch.optim._graph import Edge, attempt, pull_back, walk
@@ -106,7 +106,7 @@ class Assembly:
             self.centring.gradient(self.factor.matrix)
 
     def _centred(self, gradient: Tensor) -> Tensor:
-        return self.centring.gradient(wide(gradient).clone()) if self.centring else wide(gradient)
+        return centred(wide(gradient), self.centring)
 
     def root(self, seen: Seen) -> Root:
         root = Root("jacobian" if self.whole else "sketch", self.factor, parts=self.parts)

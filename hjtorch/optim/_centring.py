@@ -61,6 +61,11 @@ class Centring(NamedTuple):
         return step.index_add(0, self.biases, step[self.weights] * self.centres, alpha=-1)
 
 
+def centred(gradient: Tensor, centring: Centring | None) -> Tensor:
+    """The gradient by the centred coordinates, if there are any. The argument is left as it is."""
+    return centring.gradient(gradient.clone()) if centring else gradient
+
+
 class Moments:
     """Sums for each weight of a first layer, which can be added up over closures and ranks."""
 

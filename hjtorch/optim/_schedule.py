@@ -18,7 +18,7 @@ MAX_NOISE = 32  # the most batches that are taken to be worth averaging
 FALLING_NOISE = 2  # the same while the loss falls quickly
 FALLING = 1.15  # the mean loss of the last quarter of the run over that of the last sixteenth, if it does
 ANNEALING = 100  # the updates after which the trust has halved
-LONG_SIDE = 256  # of a weight matrix, beyond which a new basis costs several updates
+HIGH_RANK = 256  # vectors, beyond which a new basis costs several updates
 OVERHEAD = 2e6  # the time that Python spends on one parameter's gradient, in multiply-adds
 MIN_ROWS = 32  # the batch that is assumed if the closure calls no modules
 
@@ -44,8 +44,8 @@ class FixedSchedule:
     def measures_curvature(self, update: int) -> bool:
         return self.every > 0 and (update <= 2 * self.every or update % self.every == 0)
 
-    def changes_basis(self, update: int, side: int) -> bool:
-        """Whether this update renews the preconditioner's basis of so many vectors."""
+    def changes_basis(self, update: int, rank: int) -> bool:
+        """Whether this update renews the preconditioner's basis of `rank` vectors."""
         return update < 5 or update % 5 == 0
 
     def momentum(self, update: int, limit: float) -> float:
@@ -89,8 +89,8 @@ class GrowingSchedule:
     def measures_curvature(self, update: int) -> bool:
         return update <= 8 or update % _gap(update / 2, 64) == 0
 
-    def changes_basis(self, update: int, side: int) -> bool:
-        rarer = 2 if side > LONG_SIDE else 1
+    def changes_basis(self, update: int, rank: int) -> bool:
+        rarer = 2 if rank > HIGH_RANK else 1
         return update % _gap(rarer * update / 4, rarer * 64) == 0
 
     def momentum(self, update: int, limit: float) -> float:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hjtorch.optim._bounds import Box, bounded_step
+from hjtorch.optim._centring import centred
 from hjtorch.optim._factor import FEW
 from hjtorch.optim._objective import Objective
 from hjtorch.optim._space import wide
@@ -183,11 +184,7 @@ class Search:
         loss, gradient = self.objective.value_and_gradient(weights)
         if self.decay is not None:
             loss, gradient = loss + weights @ (self.decay * weights) / 2, gradient + self.decay * weights
-        return self.ranks.numbers(loss)[0], self._centred(gradient)
-
-    def _centred(self, gradient: Tensor) -> Tensor:
-        centring = self.system.centring
-        return centring.gradient(self.cast(gradient).clone()) if centring else self.cast(gradient)
+        return self.ranks.numbers(loss)[0], centred(self.cast(gradient), self.system.centring)
 
     def _withhold(self, trial: Trial) -> Trial:
         """Undo the moves that throw some of a few parameters away and add little to the fall of the loss."""
@@ -287,7 +284,7 @@ class Search:
 
     def _by_gradients(self, newton: Tensor, damping: float) -> Found:
         """Where rounding hides the fall of the loss, the slopes at the two ends of the step still show it."""
-        units, before = self.system.units, self._centred(self.gradient)
+        units, before = self.system.units, centred(self.cast(self.gradient), self.system.centring)
         moving = newton != 0
 
         def norm(g: Tensor) -> Tensor:
